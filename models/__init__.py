@@ -1,0 +1,1 @@
+"""The demo model, export recipes and example models."""

@@ -1,0 +1,1 @@
+"""Fuses the Mixture-of-Experts blocks of ONNX models."""

@@ -1,0 +1,101 @@
+"""Each operator's signature and attributes. A field is the ONNX attribute of the same name."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+import onnx
+
+DOMAIN = "moe_fuse"
+VERSION = 1
+
+Scoring = Literal["softmax", "sigmoid", "none"]
+ActivationKind = Literal["none", "relu", "relu2", "silu", "gelu", "gelu_tanh", "sigmoid", "tanh"]
+Compute = Literal["fp32", "bf16", "int8"]
+WeightChoice = Literal["auto", "fp32", "fp16", "bf16", "int8", "int4"]
+
+PLAN = ("order", "inverse", "offsets")
+
+
+@dataclass(frozen=True)
+class Operator:
+    """The attributes of one node. The class is named as the operator is."""
+
+    inputs: ClassVar[tuple[str, ...]]
+    outputs: ClassVar[tuple[str, ...]]
+
+    def attributes(self) -> dict[str, Any]:
+        """The attributes that differ from their defaults."""
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {field.name: value for field, value in values if value != field.default}
+
+    @classmethod
+    def from_node(cls, node: onnx.NodeProto) -> Self:
+        values = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+        decoded: dict[str, Any] = {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}
+        return cls(**decoded)
+
+
+@dataclass(frozen=True)
+class MoERouter(Operator):
+    inputs = ("logits", "selection_bias")
+    outputs = ("mix", "ids", *PLAN)
+
+    experts: int
+    k: int
+    scoring: Scoring = "softmax"
+    select_on: Literal["scores", "logits"] = "scores"
+    groups: int = 1
+    kept_groups: int = 1
+    group_top: int = 1
+    group_mask: Literal["exclude", "zero"] = "exclude"
+    normalize: int = 0
+    epsilon: float = 0.0
+    min_sum: float = -math.inf
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class MoEDispatch(Operator):
+    inputs = ("ids",)
+    outputs = PLAN
+
+    experts: int
+
+
+@dataclass(frozen=True)
+class GroupedMatmul(Operator):
+    inputs = ("x", "weights", "offsets", "order", "mix", "bias", "scales", "zero_points")
+    outputs = ("y",)
+
+    in_features: int
+    out_features: int
+    k: int = 1
+    activation: ActivationKind = "none"
+    alpha: float = 1.0
+    gated: int = 0
+    gate_max: float = math.inf
+    up_min: float = -math.inf
+    up_max: float = math.inf
+    up_offset: float = 0.0
+    weight_layout: str = "plain"
+    bits: int = 0
+    block_size: int = 0
+    compute: Compute = "fp32"
+
+    @property
+    def weight_rows(self) -> int:
+        """N: the rows of one expert's plain matrix, gate rows first."""
+        return self.out_features * (2 if self.gated else 1)
+
+
+@dataclass(frozen=True)
+class MoECombine(Operator):
+    inputs = ("rows", "inverse", "mix")
+    outputs = ("y",)
+
+
+OPERATORS: dict[str, type[Operator]] = {
+    operator.__name__: operator for operator in (MoERouter, MoEDispatch, GroupedMatmul, MoECombine)
+}

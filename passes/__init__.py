@@ -1,0 +1,1 @@
+"""Finds, reads and rewrites MoE blocks. No file access, no printing."""
