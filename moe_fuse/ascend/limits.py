@@ -1,0 +1,45 @@
+"""The chips that the Ascend kernels are written for, and the sizes that they take."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from moe_fuse.ascend.operators import Kernel, MoeFuseDispatch, MoeFuseGroupedMatmul, MoeFuseRouter
+
+
+class Chip(NamedTuple):
+    cube_cores: int
+    vector_cores: int
+
+
+# Atlas A2, by ATC's --soc_version.
+CHIPS = {
+    "Ascend910B1": Chip(24, 48),
+    "Ascend910B2": Chip(24, 48),
+    "Ascend910B2C": Chip(24, 48),
+    "Ascend910B3": Chip(20, 40),
+    "Ascend910B4": Chip(20, 40),
+    "Ascend910B4-1": Chip(20, 40),
+}
+
+MAX_EXPERTS = 512
+MAX_FEATURES = 65535  # The cube's loads hold a row's length in 16 bits.
+
+
+def exceeded(op: Kernel, input_shapes: Sequence[Sequence[int | str | None] | None]) -> str | None:
+    """Why the kernels cannot run a node, if they cannot. Only the shape of `weights` has to be known."""
+    sizes: list[tuple[str, int | str | None, int]] = []
+    if isinstance(op, MoeFuseRouter | MoeFuseDispatch):
+        sizes = [("experts", op.experts, MAX_EXPERTS)]
+    elif isinstance(op, MoeFuseGroupedMatmul):
+        experts, rows, columns = input_shapes[op.inputs.index("weights")] or (None, None, None)
+        sizes = [
+            ("experts", experts, MAX_EXPERTS),
+            ("rows in an expert's matrix", rows, MAX_FEATURES),
+            ("columns in an expert's matrix", columns, MAX_FEATURES),
+        ]
+    for what, size, limit in sizes:
+        if not isinstance(size, int):
+            return f"its number of {what} is not fixed"
+        if not 1 <= size <= limit:
+            return f"it has {size} {what}, and the Ascend kernels take 1 to {limit}"
+    return None
