@@ -1,0 +1,93 @@
+"""Opens a model without loading its external data, or says why it cannot be used."""
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, numpy_helper
+
+from moe_fuse.arrays import Array
+from moe_fuse.errors import MoeFuseError
+from moe_fuse.files import formats, tensors, walk
+from moe_fuse.files.data import DataFiles
+
+
+@dataclass
+class ModelFile:
+    """A validated model. External tensors stay on disk, but for small ones, which `proto` holds inline."""
+
+    path: Path
+    proto: onnx.ModelProto = field(repr=False)
+    data: DataFiles
+
+    @property
+    def files(self) -> list[Path]:
+        """The model and its data files."""
+        return [self.path, *dict.fromkeys(self.data.paths.values())]
+
+    @property
+    def size(self) -> int:
+        """The bytes on disk, data included."""
+        return sum(path.stat().st_size for path in self.files)
+
+    def raw(self, tensor: TensorProto) -> Array:
+        """The stored bytes of a tensor of numbers."""
+        if tensors.is_external(tensor):
+            return self.data.read(tensors.extent_of(tensor))
+        return tensors.inline_bytes(tensor)
+
+    def array(self, tensor: TensorProto) -> Array:
+        """The values, read-only. External data is mapped, not copied."""
+        array = (
+            tensors.decode(tensor, self.raw(tensor)) if tensors.is_external(tensor) else numpy_helper.to_array(tensor)
+        )
+        array.flags.writeable = False
+        return array
+
+
+def open_model(path: str | os.PathLike[str]) -> ModelFile:
+    """Opens an .onnx file, or the one that a folder holds."""
+    path = Path(path)
+    try:
+        return _open(formats.model_in(path) if path.is_dir() else path)
+    except OSError as error:
+        raise MoeFuseError(
+            f"cannot read {error.filename or path}: {error.strerror}; check the path and its permissions"
+        ) from error
+
+
+def _open(path: Path) -> ModelFile:
+    proto = _parse(path)
+    external = []
+    ends: dict[str, int] = defaultdict(int)
+    for tensor, _ in walk.tensors(proto):
+        tensors.check_size(tensor)
+        if tensors.is_external(tensor):
+            external.append(tensor)
+            location, offset, length = tensors.extent_of(tensor)
+            ends[location] = max(ends[location], offset + length)
+    model = ModelFile(path, proto, DataFiles(path, ends))
+    for tensor in external:
+        if tensors.byte_size(tensor) < tensors.SMALL_BYTES:
+            tensors.set_inline(tensor, model.raw(tensor))
+    return model
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    if not path.exists():
+        raise MoeFuseError(f"{path} does not exist; check the path")
+    if not path.is_file():
+        raise MoeFuseError(f"{path} is not a regular file; save the model to disk and name that file")
+    formats.refuse_foreign(path)
+    fault = f"{path} is not an ONNX model, or is cut short or damaged"
+    try:
+        proto = onnx.ModelProto.FromString(path.read_bytes())
+    except DecodeError as error:
+        raise MoeFuseError(f"{fault}; export or download it again") from error
+    # A file that was cut between two fields still parses.
+    if not proto.HasField("graph") or not proto.opset_import:
+        raise MoeFuseError(f"{fault}: it lacks a graph or an opset; export or download it again")
+    return proto

@@ -1,0 +1,155 @@
+"""Streams a new model's tensors to disk, then publishes model and data together."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import onnx
+from google.protobuf.message import EncodeError
+from onnx import TensorProto, helper
+
+from moe_fuse.arrays import Array, DType, Shape
+from moe_fuse.errors import MoeFuseError
+from moe_fuse.files import formats, tensors, walk
+from moe_fuse.files.reader import ModelFile
+from moe_fuse.files.staging import Staging
+from moe_fuse.files.tensors import Extent
+
+SINGLE_FILE_BYTES = 16 << 20  # a model with fewer bytes of weights gets no data file
+_ALIGNMENT = 4096  # a page, so that a runtime can map each tensor in place
+_WRITE_BYTES = 64 << 20  # Ctrl-C is seen between writes
+
+
+class ModelWriter:
+    """A context manager. Leaving it without `publish` leaves nothing behind, and any earlier output whole.
+
+    Data goes through write calls, never through a writable map: on a full disk that would be a SIGBUS, not an error.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], source: ModelFile, *, external: bool = False) -> None:
+        """With `external`, even a small model gets a data file."""
+        self.path = Path(path)
+        self._source = source
+        self._external = external
+        self._end = 0
+        with self._reporting(), contextlib.ExitStack() as cleanup:
+            self._staging = Staging(self.path, source.files)
+            cleanup.callback(self._staging.close)
+            self._data = cleanup.enter_context(self._staging.data_path.open("xb+", buffering=0))
+            self._cleanup = cleanup.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._reporting():
+            self._cleanup.close()
+
+    def reserve(self, name: str, dtype: DType, shape: Shape) -> TensorProto:
+        """Space in the data file. Until `publish`, the tensor names a hidden file in the output's folder."""
+        tensor = TensorProto(name=name, data_type=helper.np_dtype_to_tensor_dtype(dtype), dims=shape)
+        with self._reporting():
+            tensors.set_extent(tensor, self._allocate(tensors.byte_size(tensor)))
+        return tensor
+
+    def fill(self, tensor: TensorProto, index: int, part: Array) -> None:
+        """Writes `tensor[index]`."""
+        count, *shape = tensor.dims
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        if not 0 <= index < count or (part.dtype, list(part.shape)) != (dtype, shape):
+            raise ValueError(f"{part.dtype}{list(part.shape)} is not part {index} of {dtype}{list(tensor.dims)}")
+        with self._reporting():
+            self._write(part.ravel().view(np.uint8), tensors.extent_of(tensor).offset + index * part.nbytes)
+
+    def array(self, tensor: TensorProto) -> Array:
+        """The values of a reserved or a source tensor, read-only and mapped."""
+        with self._reporting():
+            return (
+                tensors.decode(tensor, self._raw(tensor)) if self._is_reserved(tensor) else self._source.array(tensor)
+            )
+
+    def discard(self, reserved: Sequence[TensorProto]) -> None:
+        """Gives up the most recently reserved tensors. Their arrays must not be read again."""
+        self._end = min((tensors.extent_of(tensor).offset for tensor in reserved), default=self._end)
+
+    def publish(self, proto: onnx.ModelProto) -> int:
+        """Writes the model with all its tensors, and returns its bytes on disk. `proto` is edited to match the file."""
+        with self._reporting():
+            large = self._inline_small_tensors(proto)
+            if large:
+                data_name = self._staging.free_data_name()
+                self._move_to_data_file(large, data_name)
+            model = self._serialise(proto)
+            self._staging.commit(model, data_name if large else None)
+        return len(model) + (self._end if large else 0)
+
+    def _inline_small_tensors(self, proto: onnx.ModelProto) -> list[TensorProto]:
+        """Returns the others, which belong in the data file."""
+        small: list[TensorProto] = []
+        large: list[TensorProto] = []
+        for tensor, may_be_external in walk.tensors(proto):
+            movable = may_be_external and tensor.data_type != TensorProto.STRING
+            (large if movable and tensors.byte_size(tensor) >= tensors.SMALL_BYTES else small).append(tensor)
+        if not self._external and sum(map(tensors.byte_size, large)) < SINGLE_FILE_BYTES:
+            small, large = small + large, []
+        for tensor in filter(tensors.is_external, small):
+            tensors.set_inline(tensor, self._raw(tensor))
+        return large
+
+    def _move_to_data_file(self, large: list[TensorProto], data_name: str) -> None:
+        copies: dict[Extent | int, Extent] = {}  # tensors that share bytes in the source, as tied weights do, still do
+        for number, tensor in enumerate(large):
+            origin = tensors.extent_of(tensor) if tensors.is_external(tensor) else number
+            if self._is_reserved(tensor):
+                copies[origin] = tensors.extent_of(tensor)
+            elif origin not in copies:
+                copies[origin] = self._allocate(tensors.byte_size(tensor))
+                self._write(self._source.raw(tensor), copies[origin].offset)
+            tensors.set_extent(tensor, copies[origin]._replace(location=data_name))
+        self._data.truncate(self._end)
+        os.fsync(self._data.fileno())
+
+    def _serialise(self, proto: onnx.ModelProto) -> bytes:
+        with contextlib.suppress(EncodeError):
+            model = proto.SerializeToString()
+            if len(model) <= formats.MAX_MODEL_BYTES:
+                return model
+        raise MoeFuseError(f"the graph of {self.path} is over the 2 GiB that ONNX allows; split the model")
+
+    def _is_reserved(self, tensor: TensorProto) -> bool:
+        return tensors.is_external(tensor) and tensors.extent_of(tensor).location == self._staging.data_path.name
+
+    def _raw(self, tensor: TensorProto) -> Array:
+        if not self._is_reserved(tensor):
+            return self._source.raw(tensor)
+        _, offset, length = tensors.extent_of(tensor)
+        return (
+            np.asarray(np.memmap(self._data, mode="r", offset=offset, shape=length))
+            if length
+            else np.empty(0, np.uint8)
+        )
+
+    def _allocate(self, length: int) -> Extent:
+        offset = -(-self._end // _ALIGNMENT) * _ALIGNMENT
+        self._end = offset + length
+        self._data.truncate(self._end)
+        return Extent(self._staging.data_path.name, offset, length)
+
+    def _write(self, data: Array, offset: int) -> None:
+        done = 0
+        while done < len(data):
+            done += os.pwrite(self._data.fileno(), data[done : done + _WRITE_BYTES].data, offset + done)
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            remedy = "free some space or choose" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "choose"
+            raise MoeFuseError(
+                f"cannot write {self.path}: {error.strerror}; {remedy} another output with -o"
+            ) from error
