@@ -1,0 +1,140 @@
+"""Each function body against the NumPy reference."""
+
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from moe_fuse.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT_TYPES
+from moe_fuse.files.compatibility import newest_opset
+from moe_fuse.operators import reference, storage
+from moe_fuse.operators.bodies import OLDEST_OPSET
+from moe_fuse.operators.definitions import GroupedMatmul, MoECombine, MoEDispatch, MoERouter
+from tests.operators.graphs import run_body
+
+EXPERTS, K, HIDDEN, WIDTH = 12, 3, 70, 19
+TOKEN_COUNTS = (0, 1, 9)
+
+pytestmark = pytest.mark.parametrize("opset", range(OLDEST_OPSET, newest_opset() + 1))
+
+ROUTERS = [
+    {},
+    {"scoring": "sigmoid", "normalize": 1, "epsilon": 0.25, "scale": 2},
+    {"scoring": "none", "normalize": 1, "min_sum": 3.5},
+    {"select_on": "logits", "normalize": 1},
+    {"groups": 4, "kept_groups": 2},
+    {"groups": 3, "kept_groups": 3},
+    {"scoring": "sigmoid", "groups": 4, "kept_groups": 2, "group_top": 2},
+    {"scoring": "none", "groups": 6, "kept_groups": 2, "group_top": 2, "group_mask": "zero"},
+]
+EPILOGUES = [
+    *({"activation": kind} for kind in ("none", "relu", "relu2", "gelu", "sigmoid")),
+    *({"activation": kind, "gated": 1} for kind in ("silu", "gelu_tanh", "tanh")),
+    {"activation": "silu", "gate_max": 0.5},
+    {"activation": "silu", "gated": 1, "alpha": 1.702, "gate_max": 1, "up_min": -0.5, "up_max": 0.7, "up_offset": 1},
+]
+
+
+def draw(seed, *shape, dtype=FLOAT32):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def plan_for(tokens):
+    """Leaves the first, the last and some other experts without rows."""
+    return reference.dispatch(np.random.default_rng(0).choice([1, 2, 5, 9, 10], (tokens, K)), EXPERTS)
+
+
+def assert_close(actual, expected):
+    """Within a few float32 roundings of the largest value, plus one rounding to the output's type."""
+    wide = expected.astype(np.float64)
+    assert actual.shape == expected.shape
+    floor = 16 * np.finfo(np.float32).eps * np.abs(wide).max(initial=0)
+    np.testing.assert_allclose(actual, wide, rtol=float(ml_dtypes.finfo(expected.dtype).eps), atol=floor)
+
+
+def check_router(op, opset, logits, bias=None):
+    mix, ids = reference.route(op, logits, bias)
+    expected = [mix, ids, *reference.dispatch(ids, op.experts)]
+    actual = run_body(op, opset, expected, logits=logits, selection_bias=bias)
+    assert_close(actual[0], mix)
+    for got, wanted in zip(actual[1:], expected[1:], strict=True):
+        np.testing.assert_array_equal(got, wanted, strict=True)
+
+
+def check_matmul(op, opset, x, packed, plain, **inputs):
+    expected = reference.grouped_matmul(op, x, plain, **inputs)
+    (actual,) = run_body(op, opset, [expected], x=x, **packed, **inputs)
+    assert_close(actual, expected)
+
+
+def test_router_attributes(opset):
+    for number, attributes in enumerate(ROUTERS):
+        bias = draw(1, EXPERTS) / 4 if number % 2 else None
+        check_router(MoERouter(EXPERTS, K, **attributes), opset, draw(number, 9, EXPERTS), bias)
+
+
+def test_router_types_and_token_counts(opset):
+    op = MoERouter(EXPERTS, K, groups=4, kept_groups=2, normalize=1)
+    for tokens, dtype in zip(TOKEN_COUNTS, FLOAT_TYPES, strict=True):
+        check_router(op, opset, draw(0, tokens, EXPERTS, dtype=dtype))
+
+
+def test_router_gives_ties_to_the_lower_index(opset):
+    logits = np.random.default_rng(0).integers(0, 2, (40, EXPERTS)).astype(np.float32)
+    check_router(MoERouter(EXPERTS, K, scoring="none"), opset, logits)
+    check_router(MoERouter(EXPERTS, K, scoring="none", groups=4, kept_groups=2, group_top=2), opset, logits)
+
+
+def test_dispatch(opset):
+    for tokens in (*TOKEN_COUNTS, 300):
+        ids = np.random.default_rng(0).integers(1, EXPERTS - 1, (tokens, K), np.int32)
+        expected = reference.dispatch(ids, EXPERTS)
+        for got, wanted in zip(run_body(MoEDispatch(EXPERTS), opset, expected, ids=ids), expected, strict=True):
+            np.testing.assert_array_equal(got, wanted, strict=True)
+
+
+def test_matmul_epilogues(opset):
+    for attributes in EPILOGUES:
+        op = GroupedMatmul(HIDDEN, WIDTH, **attributes)
+        weights = draw(0, EXPERTS, op.weight_rows, HIDDEN) / 8
+        check_matmul(op, opset, draw(1, 9 * K, HIDDEN), {"weights": weights}, weights, offsets=plan_for(9).offsets)
+
+
+def test_matmul_gathers_scales_and_adds_bias(opset):
+    op = GroupedMatmul(HIDDEN, WIDTH, k=K, activation="silu", gated=1)
+    for tokens, dtype in [(0, FLOAT32), (1, FLOAT32), (9, FLOAT16), (9, BFLOAT16)]:
+        weights = (draw(0, EXPERTS, op.weight_rows, HIDDEN) / 8).astype(dtype)
+        order, _, offsets = plan_for(tokens)
+        inputs = {"offsets": offsets, "order": order, "mix": draw(2, tokens, K), "bias": draw(3, *weights.shape[:2])}
+        check_matmul(op, opset, draw(1, tokens, HIDDEN, dtype=dtype), {"weights": weights}, weights, **inputs)
+
+
+def with_zero_points(matrix, bits):
+    rng = np.random.default_rng(0)
+    codes, zero_points = (rng.integers(0, 2**bits, (len(matrix), columns), np.uint8) for columns in (HIDDEN, 3))
+    return storage.Quantised(codes, matrix[:, :3] / 2**bits, zero_points, bits, 32)
+
+
+def test_matmul_layouts(opset):
+    plain = GroupedMatmul(HIDDEN, WIDTH, k=K, gated=opset % 2)
+    floats = list(draw(0, EXPERTS, plain.weight_rows, HIDDEN) / 8)
+    cases = [(floats, choice) for choice in ("fp32", "fp16", "bf16", "int8", "int4")]
+    cases += [([with_zero_points(matrix, bits) for matrix in floats], "auto") for bits in (4, 8)]
+    order, _, offsets = plan_for(5)
+    for matrices, choice in cases:
+        chosen = storage.choose_storage(plain, matrices, choice, "fp32", portable=False)
+        experts = [chosen.pack(matrix) for matrix in matrices]
+        parts = zip(storage.Packed._fields, zip(*experts, strict=True), strict=True)
+        packed = {name: np.stack(slices) for name, slices in parts if slices[0] is not None}
+        values = [storage.unpack(chosen.op, expert) for expert in experts]
+        op = replace(chosen.op, compute="int8") if chosen.op.bits else chosen.op  # a body always computes in float32
+        check_matmul(op, opset, draw(1, 5, HIDDEN), packed, values, offsets=offsets, order=order)
+
+
+def test_combine(opset):
+    for tokens, dtype, mixed in [(0, FLOAT32, True), (1, FLOAT32, False), (9, FLOAT16, True), (9, BFLOAT16, True)]:
+        inputs = {"rows": draw(0, tokens * K, WIDTH, dtype=dtype), "inverse": plan_for(tokens).inverse}
+        inputs["mix"] = draw(1, tokens, K) if mixed else None
+        expected = reference.combine(**inputs)
+        assert_close(run_body(MoECombine(), opset, [expected], **inputs)[0], expected)
