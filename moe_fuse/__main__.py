@@ -1,0 +1,3 @@
+from moe_fuse.cli import main
+
+main()

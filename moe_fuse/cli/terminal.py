@@ -1,0 +1,80 @@
+"""Results go to standard output, progress and errors to standard error. Text is never read as markup."""
+
+import contextlib
+import json
+import shlex
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from moe_fuse.report import Progress
+
+_PIPE_WIDTH = 10_000  # a pipe gets every table row on one line
+
+
+def _console(*, stderr: bool = False) -> Console:
+    on_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(stderr=stderr, width=None if on_terminal else _PIPE_WIDTH)
+
+
+def _text(words: str, style: str = "") -> Text:
+    """One line. Names come from models, so control characters are spelled out, not sent to the terminal."""
+    return Text("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in words), style)
+
+
+def say(line: str = "", style: str = "") -> None:
+    _console().print(_text(line, style), soft_wrap=True)
+
+
+def complain(message: str) -> None:
+    _console(stderr=True).print(Text.assemble(("error: ", "bold red"), _text(message)), soft_wrap=True)
+
+
+def say_json(result: object) -> None:
+    print(json.dumps(result, indent=2))
+
+
+def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    columns = (Column(heading, overflow="fold") for heading in headings)
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        table.add_row(*(_text("-" if cell is None else str(cell)) for cell in row))
+    _console().print(table)
+
+
+def command_line(*words: object) -> str:
+    """A moe-fuse command that is safe to paste into a shell."""
+    return shlex.join(["moe-fuse", *map(str, words)])
+
+
+@contextlib.contextmanager
+def progress() -> Iterator["Progress"]:
+    """A callback that draws a bar on a terminal and does nothing in a pipe. A total of 0 means unknown."""
+    display = bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeElapsedColumn(),
+        console=_console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty(),
+    )
+
+    def show(stage: str, done: int, total: int) -> None:
+        if not display.tasks or display.tasks[0].description != stage:
+            for task in display.task_ids:
+                display.remove_task(task)
+            display.add_task(stage, total=None)
+        display.update(display.task_ids[0], completed=done, total=total or None)
+
+    with display:
+        show("starting", 0, 0)
+        yield show

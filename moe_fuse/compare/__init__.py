@@ -1,0 +1,1 @@
+"""Compares a fused model with its original: the answers (`diff`) and the speed (`bench`). See docs/diff.md."""

@@ -1,0 +1,106 @@
+"""Whatever can run a whole model: onnxruntime here, and the Ascend back ends in `moe_fuse.ascend.backends`."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
+
+import onnx
+import onnxruntime as ort
+
+from moe_fuse import runtime
+from moe_fuse.arrays import BFLOAT16, FLOAT32, Array
+from moe_fuse.errors import MoeFuseError
+from moe_fuse.files import ModelFile, runnable, tensors, walk
+from moe_fuse.operators.definitions import DOMAIN
+
+Feed = Mapping[str, Array]
+
+_FATAL_ONLY = 4  # errors reach us as exceptions; onnxruntime need not print them as well
+
+
+class Runner(Protocol):
+    @property
+    def name(self) -> str:
+        """What does the arithmetic, in a user's words."""
+
+    def run(self, feeds: Feed, names: Sequence[str]) -> list[Array]:
+        """The graph outputs called `names`. Every failure is a MoeFuseError."""
+
+
+class RunError(MoeFuseError):
+    """onnxruntime could not load or run a model."""
+
+
+def has_fused_nodes(model: onnx.ModelProto) -> bool:
+    return any(node.domain == DOMAIN for scope in walk.scopes(model) for node in scope.node)
+
+
+class OnnxRuntime:
+    """A session on the CPU, opened from the model in memory.
+
+    `tuned` gives onnxruntime's defaults. Otherwise the graph runs as written: folding constants and pre-packing would
+    copy the weights.
+    """
+
+    def __init__(self, model: ModelFile, *, kernels: bool, tuned: bool = False, threads: int = 0) -> None:
+        self._path = model.path
+        proto = runnable(model.proto)
+        fused = has_fused_nodes(proto)
+        self.name = f"onnxruntime {ort.__version__} CPU"
+        if fused and kernels:
+            self.name += f" with the moe-fuse kernels ({runtime.cpu_level()})"
+            _drop_function_bodies(proto)
+        elif fused:
+            self.name += " with the function bodies, no kernels"
+        options = _options(tuned)
+        _point_at_data(options, proto, model)
+        with self._reporting("load"):
+            self._session = runtime.session(
+                proto.SerializeToString(), kernels=fused and kernels, threads=threads, options=options
+            )
+
+    def run(self, feeds: Feed, names: Sequence[str]) -> list[Array]:
+        widened = {name: array.astype(FLOAT32) if array.dtype == BFLOAT16 else array for name, array in feeds.items()}
+        with self._reporting("run"):
+            return list(self._session.run(names, widened))
+
+    @contextlib.contextmanager
+    def _reporting(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except MoeFuseError:
+            raise
+        except Exception as error:  # onnxruntime's errors share no narrower base
+            raise RunError(f"onnxruntime cannot {action} {self._path}: {' '.join(str(error).split())}") from error
+
+
+def _options(tuned: bool) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    # Sessions take turns, and the threads of one that has finished must not spin on the next one's cores.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not tuned:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    return options
+
+
+def _drop_function_bodies(model: onnx.ModelProto) -> None:
+    """With nothing to fall back on, a run that succeeds was the kernels' work."""
+    for position in reversed(range(len(model.functions))):
+        if model.functions[position].domain == DOMAIN:
+            del model.functions[position]
+
+
+def _point_at_data(options: ort.SessionOptions, proto: onnx.ModelProto, model: ModelFile) -> None:
+    """A model in memory has no folder of its own. Links are resolved, since onnxruntime would refuse them."""
+    paths = model.data.paths
+    if not paths:
+        return
+    folder = os.path.commonpath([path.parent for path in paths.values()])
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    for tensor, _ in walk.tensors(proto):
+        if tensors.is_external(tensor):
+            extent = tensors.extent_of(tensor)
+            tensors.set_extent(tensor, extent._replace(location=str(paths[extent.location].relative_to(folder))))
