@@ -1,0 +1,154 @@
+"""Runs an original block on onnxruntime CPU beside its replacement. Structure decides; these numbers can veto."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
+
+from moe_fuse import runtime
+from moe_fuse.arrays import FLOAT32, Array
+from moe_fuse.errors import MoeFuseError
+from moe_fuse.excerpt import Excerpt, fed_type
+from moe_fuse.operators import bodies, reference
+from moe_fuse.passes.declined import Declined
+from moe_fuse.passes.description import Block, KnownRouter
+from moe_fuse.passes.reading.probes import favouring, shuffled
+from moe_fuse.passes.rewrite import Replacement
+from moe_fuse.passes.tracing.evaluation import Constants, is_float
+from moe_fuse.passes.tracing.shapes import Outline
+
+_ORT_ERRORS = (
+    ort_state.Fail,
+    ort_state.InvalidArgument,
+    ort_state.InvalidGraph,
+    ort_state.NotImplemented,
+    ort_state.RuntimeException,
+)
+# The worst token's relative L2 error, by the coarsest type in the block or in its stored weights.
+_EXACT, _HALF = 1e-4, 1e-2
+_LOSSY = {"float16": 1e-2, "bfloat16": 3e-2, 8: 6e-2, 4: 0.5}
+_GATHER_BUDGET = 384 << 20  # bytes of weights that the original may copy in one run
+_LARGE_INPUT = 16.0  # enough to reach clamps, and little enough for float16
+
+Feed = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    error: float
+    tolerance: float
+    notes: tuple[str, ...]
+
+
+def verify(constants: Constants, replacement: Replacement, folder: Path) -> Verdict:
+    """Raises `Declined` if they disagree. `folder` holds the replacement's weights."""
+    block = replacement.block
+    expected, failures = _original_results(constants, block, folder)
+    if not expected:
+        raise Declined(f"onnxruntime cannot run the original block, so a fusion cannot be checked: {failures[0]}")
+    fused = Excerpt(constants, block, folder, replacement.builder.nodes)
+    fused.model.graph.initializer.extend(replacement.tensors)
+    bodies.attach(fused.model, replacement.builder.functions.values())
+    try:
+        session = _session(fused, folder, kernels=True)
+        error = max(_worst_error(block, feed, result, _run(session, fused, feed)) for feed, result in expected)
+    except _ORT_ERRORS as failure:
+        raise Declined(f"the fused block fails where the original runs: {_one_line(failure)}") from failure
+    tolerance = _tolerance(replacement)
+    if not error <= tolerance:
+        raise Declined(f"the fused block differs from the original by {error:.2g}, past the tolerance of {tolerance:g}")
+    notes = () if block.notes or not failures else (f"the original fails on some inputs: {failures[0]}",)
+    return Verdict(error, tolerance, notes)
+
+
+def _original_results(constants: Constants, block: Block, folder: Path) -> tuple[list[tuple[Feed, Array]], list[str]]:
+    original = Excerpt(constants, block, folder)
+    try:
+        session = _session(original, folder, kernels=False)
+    except (*_ORT_ERRORS, MoeFuseError) as failure:
+        return [], [_one_line(failure)]
+    results, failures = [], []
+    for feed in _feeds(block):
+        try:
+            results.append((feed, _run(session, original, feed)))
+        except _ORT_ERRORS as failure:
+            failures.append(f"with {math.prod(feed[block.tokens].shape[:-1])} tokens, {_one_line(failure)}")
+    return results, failures
+
+
+def _session(excerpt: Excerpt, folder: Path, kernels: bool) -> ort.InferenceSession:
+    options = runtime.session_options(kernels=kernels)
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    return ort.InferenceSession(excerpt.runnable(), options, providers=["CPUExecutionProvider"])
+
+
+def _run(session: ort.InferenceSession, excerpt: Excerpt, feed: Feed) -> Array:
+    values = feed | excerpt.weights
+    return np.asarray(session.run(None, {given.name: values[given.name] for given in session.get_inputs()})[0])
+
+
+def _one_line(failure: Exception) -> str:
+    return " ".join(str(failure).split())[:300]
+
+
+def _feeds(block: Block) -> Iterator[Feed]:
+    """Every expert, one token, all tokens on the same experts, and inputs large enough to reach clamps."""
+    experts, k = len(block.experts), block.router.k
+    rng = np.random.default_rng(0)
+
+    def count(sample: dict[str, Outline]) -> int:
+        return math.prod(sample[block.tokens].shape[:-1])
+
+    def feed(sample: dict[str, Outline], logits: Array, gain: float = 1.0) -> Feed:
+        values = {}
+        for name, (shape, dtype) in ((name, (outline.shape, outline.dtype)) for name, outline in sample.items()):
+            # Other inputs are faint, so that a residual cannot hide an expert's error.
+            size = gain if name == block.tokens else 0.01
+            array = rng.standard_normal(shape, np.float32) * size if is_float(dtype) else np.ones(shape)
+            values[name] = (
+                (logits.reshape(shape) if name == block.logits else array).astype(dtype).astype(fed_type(dtype))
+            )
+        return values
+
+    copied = (
+        k * max(layer.matrix.size * layer.matrix.dtype.itemsize for layer in block.experts[0]) * block.copies_weights
+    )
+    affordable = [sample for sample in block.samples if count(sample) * copied <= _GATHER_BUDGET] or [block.samples[0]]
+    small, large = affordable[:2][-1], affordable[:3][-1]
+    firsts = np.arange(0, experts, k)
+    for start in range(0, len(firsts), count(large)):
+        yield feed(large, favouring(np.resize(np.roll(firsts, -start), count(large)), experts, k))
+    yield feed(affordable[0], shuffled(count(affordable[0]), experts))
+    yield feed(small, favouring(np.zeros(count(small), int), experts, k))
+    yield feed(affordable[-1], shuffled(count(affordable[-1]), experts), _LARGE_INPUT)
+
+
+def _worst_error(block: Block, feed: Feed, expected: Array, actual: Array) -> float:
+    if expected.shape != actual.shape:
+        return math.inf
+    logits = feed[block.logits].reshape(-1, len(block.experts))
+    wanted, got = (result.reshape(len(logits), -1).astype(np.float64) for result in (expected, actual))
+    comparable = np.isfinite(wanted).all(1)
+    if isinstance(block.router, KnownRouter):
+        rounding = 4 * float(np.finfo(logits.dtype).eps)
+        comparable &= ~reference.near_ties(block.router.op, logits, block.router.selection_bias, rounding)
+    sizes = np.linalg.norm(wanted[comparable], axis=1)
+    errors = np.linalg.norm((got - wanted)[comparable], axis=1) / np.maximum(sizes, 0.01 * sizes.max(initial=1e-30))
+    return float(np.nan_to_num(errors, nan=math.inf).max(initial=0))
+
+
+def _tolerance(replacement: Replacement) -> float:
+    block = replacement.block
+    types = {block.dtype, block.output_type, *(block.samples[0][name].dtype for name in (block.tokens, block.logits))}
+    lossy = [
+        _LOSSY[s.op.bits or s.dtype.name] if not s.keeps_codes else _LOSSY[8] for s in replacement.storages if s.lossy
+    ]
+    return max([_EXACT if types == {FLOAT32} else _HALF, *lossy])

@@ -1,0 +1,1 @@
+"""Turns the traces of a block into its description."""

@@ -1,0 +1,82 @@
+"""Puts replacements into the model, and takes out the nodes and weights that nothing needs any more."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, MutableSequence, Sequence
+from typing import Any
+
+import onnx
+
+from moe_fuse.operators import bodies
+from moe_fuse.passes.functions import called_functions
+from moe_fuse.passes.graph import Graph, Node
+from moe_fuse.passes.rewrite import Replacement
+
+
+def splice(graph: Graph, replacements: Sequence[Replacement]) -> None:
+    """Edits `graph.model`, after which `graph` is out of date."""
+    model = graph.model
+    was_called = {_key(function) for function in called_functions(model, model.graph)}
+    was_read = {name for name, readers in graph.consumers.items() if readers}
+    _exchange_nodes(graph, replacements)
+    for replacement in replacements:
+        model.graph.initializer.extend(replacement.tensors)
+    bodies.attach(model, (f for replacement in replacements for f in replacement.builder.functions.values()))
+    _tidy(Graph(model, expand_calls=False), was_read)
+    called = {_key(function) for function in called_functions(model, model.graph)}
+    _drop(model.functions, lambda function: _key(function) in was_called - called)
+
+
+def _key(function: onnx.FunctionProto) -> tuple[str, str, str]:
+    return function.domain, function.name, function.overload
+
+
+def _exchange_nodes(graph: Graph, replacements: Sequence[Replacement]) -> None:
+    new = {graph.producers[replacement.block.output]: replacement.builder.nodes for replacement in replacements}
+    written = {name for nodes in new.values() for node in nodes for name in node.output}
+    read = {name for nodes in new.values() for node in nodes for name in node.input}
+    alive = set(graph.ancestors((read | {*graph.outputs}) - written, lambda node: {*node.reads} - written))
+    # A function call is opened only if a block lies in it or needs one of its inner values.
+    opened = {id(node.call) for node in graph.nodes if node not in alive}
+    opened |= {id(n.call) for name in read if (n := graph.producers.get(name)) and n.call and name not in n.call.output}
+
+    contents: dict[int, dict[int, onnx.NodeProto]] = defaultdict(dict)
+    for node in graph.nodes:
+        protos = new.get(node, [])
+        if node in alive:
+            protos = [node.call if node.call and id(node.call) not in opened else node.proto]
+        contents[node.scope].update((id(proto), proto) for proto in protos)
+    _refill(graph, {scope: protos.values() for scope, protos in contents.items()})
+    imported = {entry.domain for entry in graph.model.opset_import}
+    inner = {entry.domain: entry for function in graph.model.functions for entry in function.opset_import}
+    needed = {node.proto.domain for node in alive if node.call and id(node.call) in opened} - imported
+    graph.model.opset_import.extend(entry for domain, entry in inner.items() if domain in needed)
+
+
+def _refill(graph: Graph, contents: dict[int, Iterable[onnx.NodeProto]]) -> None:
+    """Inner scopes go first, because adding a node copies its subgraphs."""
+    for scope in reversed(range(len(graph.scopes))):
+        protos = list(contents.get(scope, ()))
+        del graph.scopes[scope].node[:]
+        graph.scopes[scope].node.extend(protos)
+
+
+def _tidy(graph: Graph, was_read: set[str]) -> None:
+    """Sorts the nodes and drops what is dead. Inputs stay, but for replaced weights that were listed among them."""
+    by_scope: dict[int, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        by_scope[node.scope].append(node)
+    used = {*graph.outputs, *(name for node in graph.nodes for name in node.reads + list(node.outputs))}
+    inputs = {value.name for value in graph.model.graph.input}
+    dead = {name for name in graph.initializers if name not in used and (name in was_read or name not in inputs)}
+    for scope in graph.scopes:
+        _drop(scope.initializer, lambda tensor: tensor.name in dead)
+        _drop(scope.value_info, lambda value: value.name not in used)
+    _drop(graph.model.graph.input, lambda value: value.name in dead)
+    _refill(graph, {scope: [node.proto for node in nodes] for scope, nodes in by_scope.items()})
+
+
+def _drop(entries: MutableSequence[Any], unwanted: Callable[[Any], bool]) -> None:
+    """In place, since the entries that stay may hold gigabytes."""
+    for index in reversed(range(len(entries))):
+        if unwanted(entries[index]):
+            del entries[index]

@@ -1,0 +1,266 @@
+"""Constant tensors as lazy expressions, so that one expert's matrix can be named, compared and read alone.
+
+Expressions compare by structure. `crop` pushes a selection down to the stored tensors, which makes the same expert
+the same expression however it was reached.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from moe_fuse.arrays import FLOAT32, Array, DType, Shape
+
+Box = tuple[range, ...]  # rising indices along each axis
+
+
+@dataclass(frozen=True)
+class Lazy:
+    shape: Shape
+    dtype: DType
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self) -> Array:
+        """The values: a view of the stored tensor where that is possible."""
+        raise NotImplementedError
+
+    def _crop(self, box: Box, shape: Shape) -> Lazy:
+        raise NotImplementedError
+
+    def crop(self, box: Box) -> Lazy:
+        shape = tuple(map(len, box))
+        return self if shape == self.shape else self._crop(box, shape)
+
+    def narrow(self, axis: int, kept: range) -> Lazy:
+        return self.crop(_with(_whole(self.shape), axis, kept))
+
+    def reshape(self, shape: Shape) -> Lazy:
+        base = self.base if isinstance(self, Reshaped) else self
+        return base if shape == base.shape else Reshaped(shape, self.dtype, base)
+
+    def transpose(self, axes: Sequence[int]) -> Lazy:
+        shape = tuple(self.shape[axis] for axis in axes)
+        moved = [axis for axis in axes if self.shape[axis] != 1]
+        if moved == sorted(moved):
+            return self.reshape(shape)
+        if isinstance(self, Transposed):
+            return self.base.transpose([self.axes[axis] for axis in axes])
+        return Transposed(shape, self.dtype, self, tuple(axes))
+
+    def take(self, indices: Array, axis: int) -> Lazy:
+        flat = tuple(np.arange(self.shape[axis])[indices].ravel().tolist())
+        return _taken(self, axis, flat).reshape(self.shape[:axis] + indices.shape + self.shape[axis + 1 :])
+
+    def broadcast(self, shape: Shape) -> Lazy:
+        result = self.reshape((1,) * (len(shape) - self.ndim) + self.shape)
+        for axis, size in enumerate(shape):
+            if result.shape[axis] != size:
+                result = _taken(result, axis, (0,) * size)
+        return result
+
+    def part(self, index: int) -> Lazy | None:
+        """Operand `index` of the dequantisation behind this tensor, element for element; None if there is none."""
+        return None
+
+
+@dataclass(frozen=True)
+class Stored(Lazy):
+    key: Hashable
+    box: Box
+    whole: Array = field(compare=False, repr=False)
+
+    def read(self) -> Array:
+        return self.whole[(*_slices(self.box), ...)]
+
+    def _crop(self, box: Box, shape: Shape) -> Lazy:
+        return replace(self, shape=shape, box=tuple(a[b] for a, b in zip(self.box, _slices(box), strict=True)))
+
+
+@dataclass(frozen=True)
+class _View(Lazy):
+    base: Lazy
+
+    def part(self, index: int) -> Lazy | None:
+        base = self.base.part(index)
+        return base and replace(self, base=base, dtype=base.dtype)
+
+
+@dataclass(frozen=True)
+class Transposed(_View):
+    axes: tuple[int, ...]
+
+    def read(self) -> Array:
+        return self.base.read().transpose(self.axes)
+
+    def _crop(self, box: Box, shape: Shape) -> Lazy:
+        return self.base.crop(tuple(box[self.axes.index(axis)] for axis in range(self.ndim))).transpose(self.axes)
+
+
+@dataclass(frozen=True)
+class Reshaped(_View):
+    def read(self) -> Array:
+        return self.base.read().reshape(self.shape)
+
+    def _crop(self, box: Box, shape: Shape) -> Lazy:
+        if 0 in shape:
+            return lazy(np.empty(shape, self.dtype))
+        inner = list(_whole(self.base.shape))
+        for ours, theirs in _matching_axes(self.shape, self.base.shape):
+            mapped = _regroup([box[a] for a in ours], [self.shape[a] for a in ours], [len(inner[a]) for a in theirs])
+            if mapped is None:
+                return Cropped(shape, self.dtype, self, box)
+            for axis, kept in zip(theirs, mapped, strict=True):
+                inner[axis] = kept
+        return self.base.crop(tuple(inner)).reshape(shape)
+
+
+@dataclass(frozen=True)
+class Cropped(_View):
+    """A selection that cannot be pushed through a reshape."""
+
+    box: Box
+
+    def read(self) -> Array:
+        return self.base.read()[_slices(self.box)]
+
+    def _crop(self, box: Box, shape: Shape) -> Lazy:
+        return self.base.crop(tuple(a[b] for a, b in zip(self.box, _slices(box), strict=True)))
+
+
+@dataclass(frozen=True)
+class Taken(_View):
+    axis: int
+    indices: tuple[int, ...]
+
+    def read(self) -> Array:
+        return self.base.read().take(self.indices, self.axis)
+
+    def _crop(self, box: Box, shape: Shape) -> Lazy:
+        base = self.base.crop(_with(box, self.axis, range(self.base.shape[self.axis])))
+        return _taken(base, self.axis, self.indices[_slices(box)[self.axis]])
+
+
+@dataclass(frozen=True)
+class Joined(Lazy):
+    axis: int
+    pieces: tuple[Lazy, ...]
+
+    def read(self) -> Array:
+        return np.concatenate([piece.read() for piece in self.pieces], self.axis)
+
+    def _crop(self, box: Box, shape: Shape) -> Lazy:
+        wanted, start, pieces = box[self.axis], 0, []
+        for piece in self.pieces:
+            stop = start + piece.shape[self.axis]
+            own = wanted[len(range(wanted.start, start, wanted.step)) : len(range(wanted.start, stop, wanted.step))]
+            if own:
+                pieces.append(piece.crop(_with(box, self.axis, range(own.start - start, own.stop - start, own.step))))
+            start = stop
+        return join(pieces, self.axis) if pieces else lazy(np.empty(shape, self.dtype))
+
+    def part(self, index: int) -> Lazy | None:
+        parts = [part for piece in self.pieces if (part := piece.part(index))]
+        return join(parts, self.axis) if len(parts) == len(self.pieces) else None
+
+
+@dataclass(frozen=True)
+class Mapped(Lazy):
+    """An element-wise function of tensors of this shape."""
+
+    function: Callable[..., Array]
+    operands: tuple[Lazy, ...]
+
+    def read(self) -> Array:
+        return np.asarray(self.function(*(operand.read() for operand in self.operands)), self.dtype)
+
+    def _crop(self, box: Box, shape: Shape) -> Lazy:
+        return replace(self, shape=shape, operands=tuple(operand.crop(box) for operand in self.operands))
+
+    def part(self, index: int) -> Lazy | None:
+        return self.operands[index] if self.function is dequantise else None
+
+
+def dequantise(codes: Array, scales: Array, zero_points: Array) -> Array:
+    return np.asarray((codes.astype(FLOAT32) - zero_points.astype(FLOAT32)) * scales.astype(FLOAT32))
+
+
+def stored(key: Hashable, array: Array) -> Lazy:
+    return Stored(array.shape, array.dtype, key, _whole(array.shape), array)
+
+
+def lazy(value: Lazy | Array) -> Lazy:
+    """A computed array has no name, so its contents identify it."""
+    return value if isinstance(value, Lazy) else stored(hashlib.blake2b(value.tobytes()).digest(), value)
+
+
+def join(pieces: Sequence[Lazy], axis: int) -> Lazy:
+    if len(pieces) == 1:
+        return pieces[0]
+    if len({piece.shape[:axis] + piece.shape[axis + 1 :] for piece in pieces}) > 1:
+        raise ValueError("the joined tensors differ in shape")
+    shape = pieces[0].shape[:axis] + (sum(piece.shape[axis] for piece in pieces),) + pieces[0].shape[axis + 1 :]
+    return Joined(shape, pieces[0].dtype, axis, tuple(pieces))
+
+
+def mapped(function: Callable[..., Array], dtype: DType, *operands: Lazy | Array) -> Lazy:
+    shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+    return Mapped(shape, dtype, function, tuple(lazy(operand).broadcast(shape) for operand in operands))
+
+
+def _taken(base: Lazy, axis: int, indices: tuple[int, ...]) -> Lazy:
+    first, last = (min(indices), max(indices)) if indices else (0, -1)
+    step = max(indices[1] - indices[0], 1) if len(indices) > 1 else 1
+    if indices == tuple(range(first, last + 1, step)):
+        return base.narrow(axis, range(first, last + 1, step))
+    shape = (*base.shape[:axis], len(indices), *base.shape[axis + 1 :])
+    return Taken(shape, base.dtype, base.narrow(axis, range(first, last + 1)), axis, tuple(i - first for i in indices))
+
+
+def _whole(shape: Shape) -> Box:
+    return tuple(map(range, shape))
+
+
+def _with(box: Box, axis: int, kept: range) -> Box:
+    return (*box[:axis], kept, *box[axis + 1 :])
+
+
+def _slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(kept.start, kept.stop, kept.step) for kept in box)
+
+
+def _matching_axes(ours: Shape, theirs: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that hold the same elements on both sides of a reshape."""
+    left, right = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (ours, theirs))
+    while left:
+        a, b = [left.pop(0)], [right.pop(0)]
+        while excess := math.prod(ours[axis] for axis in a) - math.prod(theirs[axis] for axis in b):
+            if excess < 0:
+                a.append(left.pop(0))
+            else:
+                b.append(right.pop(0))
+        yield a, b
+
+
+def _regroup(box: list[range], ours: list[int], theirs: list[int]) -> list[range] | None:
+    """The same elements as a box of shape `theirs`, where they form one."""
+    if ours == theirs:
+        return box
+    count = math.prod(map(len, box))
+    first, last = (int(np.ravel_multi_index([kept[end] for kept in box], ours)) for end in (0, -1))
+    varying = [axis for axis, kept in enumerate(box) if len(kept) > 1]
+    if len(theirs) == 1 and len(varying) == 1:
+        return [range(first, last + 1, (last - first) // (count - 1))]
+    corners = zip(np.unravel_index(first, theirs), np.unravel_index(last, theirs), strict=True)
+    result = [range(low, high + 1) for low, high in corners]
+    return result if last - first + 1 == count == math.prod(map(len, result)) else None
