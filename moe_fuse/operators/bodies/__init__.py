@@ -17,7 +17,7 @@ from moe_fuse.operators.bodies import experts, routing
 from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import DOMAIN, VERSION, GroupedMatmul, MoECombine, MoEDispatch, MoERouter, Operator
 
-__all__ = ["OLDEST_OPSET", "attach", "call"]
+__all__ = ["OLDEST_OPSET", "attach", "call", "define"]
 
 OLDEST_OPSET = 13
 _IR_WITH_OVERLOADS = 10
@@ -37,11 +37,29 @@ def call(builder: Builder, op: Operator, **inputs: tuple[str, DType]) -> list[st
 
     The keys are names from `op.inputs`; absent optional inputs are left out.
     """
-    function = _function(op, builder.opset, {name: dtype for name, (_, dtype) in inputs.items()})
+    types = {name: dtype for name, (_, dtype) in inputs.items()}
+    function = define(DOMAIN, op, builder.opset, types, lambda body: _BODIES[type(op)](body, op, types))
     builder.functions[function.name, function.overload] = function
     operands = [inputs[name][0] if name in inputs else "" for name in function.input]
     outputs = [builder.name(name) for name in op.outputs]
     return builder.node(function.name, operands, outputs, domain=DOMAIN, overload=function.overload, **_attributes(op))
+
+
+def define(
+    domain: str, op: Operator, opset: int, types: dict[str, DType], generate: Callable[[Builder], list[str]]
+) -> onnx.FunctionProto:
+    """The function for `op` with the inputs in `types`. `generate` adds its nodes and returns its results."""
+    body = Builder(opset, "")
+    for result, output in zip(generate(body), op.outputs, strict=True):
+        body.node("Identity", [result], [output])
+    inputs = op.inputs[: max(map(op.inputs.index, types)) + 1]
+    imports = [helper.make_opsetid("", opset)]
+    function = helper.make_function(
+        domain, type(op).__name__, inputs, op.outputs, body.nodes, imports, attributes=list(op.attributes())
+    )
+    # Named by content: equal blocks share a body, and one that an earlier release left in the model is never reused.
+    function.overload = hashlib.sha256(function.SerializeToString()).hexdigest()[:12]
+    return function
 
 
 def attach(model: onnx.ModelProto, functions: Iterable[onnx.FunctionProto]) -> None:
@@ -72,17 +90,3 @@ def _attributes(op: Operator) -> dict[str, Any]:
     """A float field that holds a Python int must still become a FLOAT attribute, or the kernels would not read it."""
     floats = {field.name for field in dataclasses.fields(op) if field.type is float}
     return {name: float(value) if name in floats else value for name, value in op.attributes().items()}
-
-
-def _function(op: Operator, opset: int, types: dict[str, DType]) -> onnx.FunctionProto:
-    body = Builder(opset, "")
-    for result, output in zip(_BODIES[type(op)](body, op, types), op.outputs, strict=True):
-        body.node("Identity", [result], [output])
-    inputs = op.inputs[: max(map(op.inputs.index, types)) + 1]
-    imports = [helper.make_opsetid("", opset)]
-    function = helper.make_function(
-        DOMAIN, type(op).__name__, inputs, op.outputs, body.nodes, imports, attributes=list(op.attributes())
-    )
-    # Named by content: equal blocks share a body, and one that an earlier release left in the model is never reused.
-    function.overload = hashlib.sha256(function.SerializeToString()).hexdigest()[:12]
-    return function

@@ -14,11 +14,7 @@ from moe_fuse.operators.storage import emit_unpack
 
 def grouped_matmul(body: Builder, op: GroupedMatmul, types: dict[str, DType]) -> list[str]:
     """A Loop over the experts that have rows, so that only one expert's weights are unpacked at a time."""
-    rows = body.cast("x", FLOAT32)
-    if "order" in types:
-        rows = body.op("Gather", rows, body.op("Div", "order", np.int32(op.k)))
-    if "mix" in types:
-        rows = body.op("Mul", rows, body.op("Gather", body.op("Reshape", "mix", [-1, 1]), "order"))
+    rows = gather_rows(body, op.k, types)
     starts, ends = body.op("Slice", "offsets", [0], [-1]), body.op("Slice", "offsets", [1], [np.iinfo(np.int64).max])
     busy = body.op("Reshape", body.op("NonZero", body.op("Less", starts, ends)), [-1])
     # The empty first part leaves something to concatenate when there are no tokens.
@@ -27,7 +23,7 @@ def grouped_matmul(body: Builder, op: GroupedMatmul, types: dict[str, DType]) ->
     parts = body.op("Loop", body.op("Size", busy), True, no_rows, body=step)
     # The Reshape restores the width, which shape inference loses in the Loop.
     products = body.op("Reshape", body.op("ConcatFromSequence", parts, axis=0), [-1, op.weight_rows])
-    return [body.cast(_epilogue(body, op, products), types["x"])]
+    return [body.cast(epilogue(body, op, products), types["x"])]
 
 
 def combine(body: Builder, op: MoECombine, types: dict[str, DType]) -> list[str]:
@@ -35,6 +31,16 @@ def combine(body: Builder, op: MoECombine, types: dict[str, DType]) -> list[str]
     if "mix" in types:
         picked = body.op("Mul", picked, body.op("Unsqueeze", "mix", [2]))
     return [body.cast(body.op("ReduceSum", picked, [1], keepdims=0), types["rows"])]
+
+
+def gather_rows(body: Builder, k: int, types: dict[str, DType]) -> str:
+    """`x` as float32 rows in expert order, scaled if there is a `mix`."""
+    rows = body.cast("x", FLOAT32)
+    if "order" in types:
+        rows = body.op("Gather", rows, body.op("Div", "order", np.int32(k)))
+    if "mix" in types:
+        rows = body.op("Mul", rows, body.op("Gather", body.op("Reshape", "mix", [-1, 1]), "order"))
+    return rows
 
 
 def _expert_step(step: Builder, op: GroupedMatmul, types: dict[str, DType], rows: str, busy: str) -> onnx.GraphProto:
@@ -61,7 +67,8 @@ def _loop_state(condition: str, parts: str) -> list[onnx.ValueInfoProto]:
     ]
 
 
-def _epilogue(body: Builder, op: GroupedMatmul, products: str) -> str:
+def epilogue(body: Builder, op: GroupedMatmul, products: str) -> str:
+    """The clamps, activation and gate, from [R,N] to [R,out_features]."""
     gate = body.op("Slice", products, [0], [op.out_features], [1]) if op.gated else products
     gate = _activation(body, op, _clip(body, gate, -math.inf, op.gate_max))
     if not op.gated:
