@@ -1,0 +1,18 @@
+#pragma once
+
+#include "register/tilingdata_base.h"
+
+namespace optiling {
+
+BEGIN_TILING_DATA_DEF(MoeFuseGatherTiling)
+TILING_DATA_FIELD_DEF(uint32_t, rows);  // Of the output.
+TILING_DATA_FIELD_DEF(uint32_t, columns);
+TILING_DATA_FIELD_DEF(uint32_t, tile_rows);
+TILING_DATA_FIELD_DEF(uint32_t, tile_columns);
+TILING_DATA_FIELD_DEF(uint32_t, k);
+TILING_DATA_FIELD_DEF(uint32_t, has_mix);
+END_TILING_DATA_DEF;
+
+REGISTER_TILING_DATA_CLASS(MoeFuseGather, MoeFuseGatherTiling)
+
+}  // namespace optiling
