@@ -6,6 +6,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from moe_fuse.arrays import FLOAT16, FLOAT32
+from moe_fuse.files.compatibility import newest_opset
 from moe_fuse.operators import bodies, reference
 from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import GroupedMatmul, MoECombine, MoEDispatch, MoERouter
@@ -39,7 +40,7 @@ def expected_output():
     return reference.combine(reference.grouped_matmul(MATMUL, X, WEIGHTS, offsets, order), inverse, mix)
 
 
-@pytest.mark.parametrize("opset", [13, 18, 23])
+@pytest.mark.parametrize("opset", [bodies.OLDEST_OPSET, 18, newest_opset()])
 def test_blocks_run_inside_if_branches(opset):
     outer, inner, other = (Builder(opset, prefix) for prefix in ("outer/", "then/", "else/"))
     results = add_block(inner), other.op("Neg", add_block(other))

@@ -13,14 +13,15 @@ _SCORINGS = {"softmax": "Softmax", "sigmoid": "Sigmoid", "none": "Identity"}
 
 
 def router(body: Builder, op: MoERouter, types: dict[str, DType]) -> list[str]:
-    logits = body.cast("logits", FLOAT32)
+    # A spare token, dropped below: in onnxruntime 1.22, TopK kills the process when it gets no rows.
+    logits = body.op("Pad", body.cast("logits", FLOAT32), [0, 0, 1, 0])
     scores = body.op(_SCORINGS[op.scoring], logits)
     keys = logits if op.select_on == "logits" else scores
     if "selection_bias" in types:
         keys = body.op("Add", keys, "selection_bias")
     if op.kept_groups < op.groups:
         keys = _limit_groups(body, op, keys)
-    _, ids = _best(body, keys, op.k)
+    ids, scores = (body.op("Slice", rows, [0], [-1]) for rows in (_best(body, keys, op.k)[1], scores))
     mix = body.op("GatherElements", scores, ids, axis=1)
     if op.normalize:
         total = body.op("Add", body.op("ReduceSum", mix, [1]), np.float32(op.epsilon))
