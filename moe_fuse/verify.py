@@ -10,7 +10,7 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
 from moe_fuse import runtime
-from moe_fuse.arrays import FLOAT32, Array
+from moe_fuse.arrays import Array
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.excerpt import Excerpt, fed_type
 from moe_fuse.operators import bodies, reference
@@ -146,9 +146,5 @@ def _worst_error(block: Block, feed: Feed, expected: Array, actual: Array) -> fl
 
 
 def _tolerance(replacement: Replacement) -> float:
-    block = replacement.block
-    types = {block.dtype, block.output_type, *(block.samples[0][name].dtype for name in (block.tokens, block.logits))}
-    lossy = [
-        _LOSSY[s.op.bits or s.dtype.name] if not s.keeps_codes else _LOSSY[8] for s in replacement.storages if s.lossy
-    ]
-    return max([_EXACT if types == {FLOAT32} else _HALF, *lossy])
+    lossy = [_LOSSY[8 if s.keeps_codes else s.op.bits or s.dtype.name] for s in replacement.storages if s.lossy]
+    return max([_HALF if replacement.block.has_16_bit_steps else _EXACT, *lossy])

@@ -57,6 +57,7 @@ class Block:
     output_shape: ShapeRule
     # The outlines of everything that the block takes in, for several token counts, smallest first.
     samples: tuple[dict[str, Outline], ...]
+    has_16_bit_steps: bool = False
     weighs_input: bool = False
     addends: tuple[str, ...] = ()  # residuals and shared experts that the original adds among the routed ones
     shapes_read: dict[str, ShapeRule] = field(default_factory=dict)  # outputs of Shape nodes on values that go

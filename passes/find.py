@@ -11,7 +11,11 @@ from moe_fuse.passes.tracing.choices import SELECTIONS
 _RESHAPES = frozenset({"Cast", "CastLike", "Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 _LAYOUT = _RESHAPES | {"Transpose"}
 _MOVES = _LAYOUT | layout.MOVES.keys()
-_ROUTER_STARTS = SELECTIONS | {"Sigmoid", "Softmax"}
+_ROUTER_STARTS = SELECTIONS | {"LogSoftmax", "Sigmoid", "Softmax"}
+# Blocks built from these are found so that the report can say why they stay.
+_UNREAD_PRODUCTS = {"Conv", "MatMulInteger", "QLinearMatMul"} | {
+    f"com.microsoft.{op}" for op in ("DynamicQuantizeMatMul", "MatMulBnb4", "MatMulIntegerToFloat", "QGemm")
+}
 _REACH = 48  # nodes on one path; routers and experts are shallow however many experts there are
 _MOST_INPUTS = 8
 
@@ -61,7 +65,7 @@ def _after(graph: Graph, node: Node) -> list[Node]:
 
 
 def _is_product(node: Node) -> bool:
-    return node.op in products.OPERATORS
+    return node.op in products.OPERATORS or node.op in _UNREAD_PRODUCTS
 
 
 def _has_weights(graph: Graph, node: Node) -> bool:
@@ -82,7 +86,7 @@ def _origins(graph: Graph, name: str, through: Iterable[str]) -> list[str]:
 def _gate_of(graph: Graph, selection: Node) -> Node | None:
     upstream = _walk([selection], lambda node: [] if _is_product(node) else _before(graph, _data(graph, node)))
     gate = next(filter(_is_product, upstream), None)
-    return gate if gate and len(_data(graph, gate)) == 1 and _has_weights(graph, gate) else None
+    return gate if gate and _data(graph, gate) and _has_weights(graph, gate) else None
 
 
 def _only_reported(graph: Graph, node: Node) -> bool:

@@ -60,8 +60,7 @@ class Replacement:
     def _matrix(self, name: str, width: int, dtype: DType) -> Typed:
         """The value as [T,width] of `dtype`."""
         known = self.block.samples[0].get(name)
-        # A model that does not declare its shapes may have been traced at a rank other than its own.
-        flat = self.builder.op("Reshape", name, [-1, width])
+        flat = name if known and known.shape[1:] == (width,) else self.builder.op("Reshape", name, [-1, width])
         return flat if known and known.dtype == dtype else self.builder.cast(flat, dtype), dtype
 
     def _route(self, router: KnownRouter) -> list[Typed]:
@@ -118,8 +117,11 @@ class Replacement:
         for name in block.addends:
             addend, _ = self._matrix(name, block.experts[0][-1].op.out_features, block.output_type)
             result = builder.op("Add", result, addend)
-        zero_is_a_size = {"allowzero": 1} if builder.opset >= 14 else {}
-        builder.node("Reshape", [result, self._shape(block.output_shape)], [block.output], **zero_is_a_size)
+        if block.output_shape.entries == (None, block.experts[0][-1].op.out_features):
+            builder.nodes[-1].output[0] = block.output
+        else:
+            zero_is_a_size = {"allowzero": 1} if builder.opset >= 14 else {}
+            builder.node("Reshape", [result, self._shape(block.output_shape)], [block.output], **zero_is_a_size)
         for name, rule in block.shapes_read.items():
             builder.node("Identity", [self._shape(rule)], [name])
 

@@ -30,8 +30,17 @@ def _key(function: onnx.FunctionProto) -> tuple[str, str, str]:
     return function.domain, function.name, function.overload
 
 
+def _without_constants(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """Moves the values of Constant nodes among the model's initializers."""
+    for node in nodes:
+        if node.op_type == "Constant":
+            model.graph.initializer.append(node.attribute[0].t)
+            model.graph.initializer[-1].name = node.output[0]
+    return [node for node in nodes if node.op_type != "Constant"]
+
+
 def _exchange_nodes(graph: Graph, replacements: Sequence[Replacement]) -> None:
-    new = {graph.producers[replacement.block.output]: replacement.builder.nodes for replacement in replacements}
+    new = {graph.producers[r.block.output]: _without_constants(graph.model, r.builder.nodes) for r in replacements}
     written = {name for nodes in new.values() for node in nodes for name in node.output}
     read = {name for nodes in new.values() for node in nodes for name in node.input}
     alive = set(graph.ancestors((read | {*graph.outputs}) - written, lambda node: {*node.reads} - written))

@@ -209,7 +209,7 @@ def join(pieces: Sequence[Lazy], axis: int) -> Lazy:
         return pieces[0]
     if len({piece.shape[:axis] + piece.shape[axis + 1 :] for piece in pieces}) > 1:
         raise ValueError("the joined tensors differ in shape")
-    shape = pieces[0].shape[:axis] + (sum(piece.shape[axis] for piece in pieces),) + pieces[0].shape[axis + 1 :]
+    shape = (*pieces[0].shape[:axis], sum(piece.shape[axis] for piece in pieces), *pieces[0].shape[axis + 1 :])
     return Joined(shape, pieces[0].dtype, axis, tuple(pieces))
 
 

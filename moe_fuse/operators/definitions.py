@@ -7,13 +7,14 @@ from typing import Any, ClassVar, Literal, Self
 
 import onnx
 
+from moe_fuse.choices import Compute as Compute
+from moe_fuse.choices import WeightChoice as WeightChoice
+
 DOMAIN = "moe_fuse"
 VERSION = 1
 
 Scoring = Literal["softmax", "sigmoid", "none"]
 ActivationKind = Literal["none", "relu", "relu2", "silu", "gelu", "gelu_tanh", "sigmoid", "tanh"]
-Compute = Literal["fp32", "bf16", "int8"]
-WeightChoice = Literal["auto", "fp32", "fp16", "bf16", "int8", "int4"]
 
 PLAN = ("order", "inverse", "offsets")
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from moe_fuse.arrays import FLOAT32
 from moe_fuse.operators.definitions import ActivationKind, GroupedMatmul, MoERouter
 from moe_fuse.passes import quantised
 from moe_fuse.passes.declined import Declined
@@ -87,6 +88,7 @@ def _read(node: Node, context: Context) -> Block:
         dtype,
         ShapeRule(None),
         tuple({tokens: Outline((1, n, width), dtype), logits: Outline((n, experts), dtype)} for n in _TOKEN_COUNTS),
+        has_16_bit_steps=dtype != FLOAT32,
     )
 
 

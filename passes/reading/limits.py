@@ -10,14 +10,23 @@ from typing import Any
 import numpy as np
 
 from moe_fuse.passes.declined import Declined
-from moe_fuse.passes.graph import Node
+from moe_fuse.passes.graph import Node, Source
 from moe_fuse.passes.tracing.concrete import COMPARISONS
+from moe_fuse.passes.tracing.layout import RESHAPES
 from moe_fuse.passes.tracing.trace import Trace
 
 _BOUNDING = frozenset({*COMPARISONS, "Clip", "Div", "Max", "Min", "Mod", "OneHot", "Sub"})
 _UNBOUNDED = 2**31 - 1  # exporters write this, or more, for "to the end"
 
-DROPS_TOKENS = "limits the tokens that an expert takes (a capacity), and the fused operators drop no tokens"
+_DROPS_TOKENS = "limits the tokens that an expert takes (a capacity), and the fused operators drop no tokens"
+
+
+def refuse_unseen_branches(nodes: list[Node], traces: list[Trace]) -> None:
+    """Exporters wrap a squeeze in an If. Anything more in a branch that no probe took is unaccounted for."""
+    for node in nodes:
+        seen = any(node.outputs[0] in trace.values for trace in traces)
+        if not seen and node.op not in RESHAPES and traces[0].graph.source(node.outputs[0]) is Source.DATA:
+            raise Declined(f"{node.op} is in a branch that only some input sizes take", node)
 
 
 def refuse_limits(nodes: list[Node], small: Trace, large: Trace) -> None:
@@ -27,7 +36,7 @@ def refuse_limits(nodes: list[Node], small: Trace, large: Trace) -> None:
                 growths = [(now, now - then) for then, now in zip(before, after, strict=True)]
                 for (count, gain), (bound, pace) in itertools.permutations(growths, 2):
                     if count <= bound < _UNBOUNDED and gain > max(pace, 0) + (1 if pace else 0):
-                        raise Declined(f"{node.op} {DROPS_TOKENS}", node)
+                        raise Declined(f"{node.op} {_DROPS_TOKENS}", node)
 
 
 def _rivals(node: Node, trace: Trace) -> list[list[float]]:

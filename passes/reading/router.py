@@ -91,6 +91,8 @@ def _read_weights(runs: list[Run], op: MoERouter) -> MoERouter:
 
 def _read_keys(op: MoERouter, keys: list[Formula], algebra: Algebra, grouped: bool) -> MoERouter:
     unbiased = [key - key.offset for key in keys]
+    if unbiased == keys and not grouped and all(key.atom and key.atom.kind == "log" for key in keys):
+        keys = unbiased = [key.atom.operands[0] for key in keys if key.atom]
     scoring = next((s for s in _SCORINGS if unbiased == _scores(algebra, s, list(range(op.experts)))), None)
     if scoring and not grouped and unbiased == keys:
         # Every scoring ranks the experts as their logits do, until rounding makes ties.
@@ -104,9 +106,8 @@ def _read_keys(op: MoERouter, keys: list[Formula], algebra: Algebra, grouped: bo
 
 def _by_token(choice: Choice, run: Run) -> Cells:
     """The choice's keys, a row for each token."""
-    assert choice.keys
-    if choice.keys.size % run.trace.count == 0:
-        keys = replace(choice.keys, codes=choice.keys.codes.reshape(run.trace.count, -1))
+    if choice.rivals.size % run.trace.count == 0:
+        keys = replace(choice.rivals, codes=choice.rivals.codes.reshape(run.trace.count, -1))
         tokens = token_numbers(keys.codes)
         if ((tokens < 0) | (tokens == np.arange(run.trace.count)[:, None])).all():
             return keys
@@ -122,9 +123,8 @@ def _group_choices(run: Run, final: Choice) -> list[Choice]:
 
 def _read_groups(op: MoERouter, grouping: list[Choice], final_keys: Cells) -> MoERouter:
     within, among = grouping
-    assert among.keys
     zeroed = final_keys.algebra.zero in final_keys.formulas()
-    op = replace(op, groups=among.keys.shape[-1], kept_groups=among.count, group_top=within.count)
+    op = replace(op, groups=among.rivals.shape[-1], kept_groups=among.count, group_top=within.count)
     supported = op.group_top <= 2 and op.experts % op.groups == 0 and op.k <= op.experts // op.groups * op.kept_groups
     if not supported or (zeroed and (op.select_on == "logits" or op.scoring == "none")):
         raise Declined("the limit on groups of experts is not one that known routers use", among.node)
@@ -145,8 +145,7 @@ def _confirm(op: MoERouter, keys: list[Formula], run: Run) -> None:
         return formula is algebra.zero if op.group_mask == "zero" else formula.offset <= MASKED
 
     ranked = formula_ids(_by_token(final, run).codes)
-    assert final.best is not None
-    chosen = np.sort(final.best.reshape(count, -1)[:, : op.k]).tolist()
+    chosen = np.sort(final.picks.reshape(count, -1)[:, : op.k]).tolist()
     served = [sorted(owner(term.weight) or 0 for term in terms) for terms in run.terms]
     if (ranked != unmasked)[kept].any() or not all(map(is_mask, ranked[~kept].tolist())) or chosen != served:
         raise Declined("the experts that run are not the best k by score", final.node)
@@ -162,20 +161,18 @@ def _confirm(op: MoERouter, keys: list[Formula], run: Run) -> None:
 
 
 def _tests_zero(choice: Choice) -> bool:
-    assert choice.keys
-    is_zero = formula_ids(choice.keys.codes) == choice.keys.algebra.zero.id
+    is_zero = formula_ids(choice.rivals.codes) == choice.rivals.algebra.zero.id
     return choice.best is None and bool(is_zero.any(-1).all())
 
 
 def _kept_by_groups(op: MoERouter, grouping: list[Choice], unmasked: Array, run: Run) -> Array:
     """Marks the experts [T,E] in each token's best groups."""
     (within, among), algebra, count = grouping, run.trace.algebra, run.trace.count
-    assert within.keys and within.best is not None and among.best is not None
     size = op.experts // op.groups
-    if within.keys.shape[-1] == size and np.array_equal(formula_ids(_by_token(within, run).codes), unmasked):
-        best = np.take_along_axis(unmasked.reshape(-1, size), within.best.reshape(-1, op.group_top), -1)
+    if within.rivals.shape[-1] == size and np.array_equal(formula_ids(_by_token(within, run).codes), unmasked):
+        best = np.take_along_axis(unmasked.reshape(-1, size), within.picks.reshape(-1, op.group_top), -1)
         if _by_token(among, run).formulas() == [algebra.sum(algebra.formulas[i] for i in ids) for ids in best.tolist()]:
             kept = np.zeros((count, op.groups), bool)
-            np.put_along_axis(kept, among.best.reshape(count, -1), True, -1)
+            np.put_along_axis(kept, among.picks.reshape(count, -1), True, -1)
             return kept.repeat(size, -1)
     raise Declined("the groups of experts are not scored by their best members", among.node)

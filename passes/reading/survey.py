@@ -1,6 +1,7 @@
 """Traces a block on enough shapes and routings to have seen all that it does."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,29 +24,38 @@ class NotRouter(Exception):
     """The selection is over a vocabulary, or over tokens."""
 
 
+def listed(experts: Iterable[int]) -> str:
+    ids = sorted(experts)
+    return f"expert{'s' * (len(ids) > 1)} {', '.join(map(str, ids))}"
+
+
 @dataclass
 class Survey:
     site: Site
     context: Context
     tokens: Tokens
+    # What `conduct` finds, in this order.
+    logits: str = ""
+    experts: int = 0
+    stride: int = 0  # k as far as the selections show it
+    length: int = 0  # of an input that can reach every expert
+    nodes: list[Node] = field(default_factory=list)  # the last one gives the block's output
     runs: list[Run] = field(default_factory=list)
     failures: dict[int, OriginalFails] = field(default_factory=dict)  # by token count
-
-    def __post_init__(self) -> None:
-        self._algebra = Algebra()
-        self.logits, self.experts = self._find_logits()
-        self._stride = max(selection_sizes(self.site, self.context, self.experts), default=1)
-        # Enough tokens to reach every expert. Batch and length differ so that a mix-up of the two shows.
-        self.length = max(3, -(-self.experts // (self._stride * self._count((1, 1)))))
-        self.nodes: list[Node] = []
+    _algebra: Algebra = field(default_factory=Algebra)
 
     def conduct(self) -> None:
-        """Fills `nodes`, whose last is the block's output, and `runs`."""
-        length, base = self.length, self._count((2, self.length))
-        spread = np.arange(base) * self._stride % self.experts
-        first = self._trace((2, length), favouring(spread, self.experts, self._stride))
+        self.logits, self.experts = self._find_logits()
+        self.stride = self._largest_selection()
+        # Batch and length differ so that a mix-up of the two shows.
+        self.length = length = max(3, -(-self.experts // (self.stride * self._count((1, 1)))))
+        base = self._count((2, length))
+        spread = np.arange(base) * self.stride % self.experts
+        first = self._trace((2, length), favouring(spread, self.experts, self.stride))
         obstacle = self._delimit(first)
         self._add(first)
+        if not self.runs:
+            raise self.failures[first.count]
         pairs = [(first, self._favour((2, 2 * length), spread))]
         crowded = [self._favour((1, size), np.array([self.experts - 1])) for size in (length + 2, 2 * length + 4)]
         pairs.append((crowded[0], crowded[1]))
@@ -53,6 +63,7 @@ class Survey:
             self._add(self._trace(size, shuffled(self._count(size), self.experts)))
         self._reach_every_expert()
         self._require_full_sums(obstacle)
+        limits.refuse_unseen_branches(self.nodes, [run.trace for run in self.runs])
         for small, large in pairs:
             limits.refuse_limits(self.nodes, small, large)
 
@@ -71,6 +82,13 @@ class Survey:
                 return name, shape[-1]
         raise Declined("the gate does not give one row of logits for each token")
 
+    def _largest_selection(self) -> int:
+        constants, selections = self.context.constants, self.site.selections
+        names = [node.inputs[1] for node in selections if len(node.inputs) > 1]
+        values = [constants[name] for name in names if constants.graph.source(name) is Source.CONSTANTS]
+        sizes = [int(value.item()) for value in values if isinstance(value, np.ndarray) and value.size == 1]
+        return max((size for size in sizes if 0 < size < self.experts), default=len(selections))
+
     def _count(self, size: Size) -> int:
         count = math.prod(outline(self.tokens.shapes(self.context, size), self.tokens.name).shape[:-1])
         if not count:
@@ -85,7 +103,7 @@ class Survey:
         return Trace(self.context.constants, self._algebra, self.tokens.name, self.logits, probe)
 
     def _favour(self, size: Size, firsts: Array) -> Trace:
-        trace = self._trace(size, favouring(np.resize(firsts, self._count(size)), self.experts, self._stride))
+        trace = self._trace(size, favouring(np.resize(firsts, self._count(size)), self.experts, self.stride))
         self._add(trace)
         return trace
 
@@ -116,9 +134,7 @@ class Survey:
         """Group limits and small static shapes leave some experts out of the first runs."""
         unreached = np.arange(self.experts)
         while True:
-            chosen = [
-                choice.best.ravel() for run in self.runs for choice in expert_choices(run) if choice.best is not None
-            ]
+            chosen = [choice.picks.ravel() for run in self.runs for choice in expert_choices(run)]
             remaining = np.setdiff1d(unreached, np.concatenate([np.empty(0, int), *chosen]))
             if len(remaining) in (0, len(unreached)):
                 return
@@ -126,29 +142,27 @@ class Survey:
             self._favour((2, self.length), unreached)
 
     def _require_full_sums(self, obstacle: Declined | None) -> None:
-        chosen, served = set(), set()
+        """Every token must get as many experts as every other, and no expert may be chosen in vain."""
+        served: set[int | None] = set()
+        passed_over: set[int] = set()
         for run in self.runs:
+            owners = [{owner(term.weight) for term in terms} for terms in run.terms]
+            served.update(*owners)
             for choice in expert_choices(run)[:1]:
-                assert choice.best is not None
-                chosen.update(choice.best.ravel().tolist())
-            served.update(owner(term.weight) for terms in set(run.terms) for term in terms)
+                chosen = choice.picks.reshape(len(owners), -1)[:, : self.stride].tolist()
+                passed_over.update(*(set(ids) - own for ids, own in zip(chosen, owners, strict=True)))
         counts = {len(terms) for run in self.runs for terms in run.terms}
-        if len(counts) == 1 and (None in served or chosen <= served):
+        lost = set() if None in served else passed_over - served
+        if len(counts) == 1 and not lost:
             return
         if obstacle:
             raise obstacle
-        if None not in served and (lost := sorted(chosen - served)):
+        if lost and lost == passed_over:
             raise Declined(
-                f"experts {', '.join(map(str, lost))} of {self.experts} are missing: no token reached them while the "
-                "model was traced, so the export is wrong; export again with transformers 5 (`moe-fuse export`), or "
-                "trace with an input that reaches every expert"
+                f"the export lacks {listed(lost)} of {self.experts}, which no token reached while it was traced, so it "
+                "is wrong; export again with transformers 5 (`moe-fuse export`), or on an input that reaches them all"
             )
-        raise Declined(f"the block {limits.DROPS_TOKENS}, or gives its tokens different numbers of experts")
-
-
-def selection_sizes(site: Site, context: Context, experts: int) -> list[int]:
-    """The constant k of each selection that leaves some experts out."""
-    constants = context.constants
-    names = [node.inputs[1] for node in site.selections if len(node.inputs) > 1]
-    values = [constants[name] for name in names if constants.graph.source(name) is Source.CONSTANTS]
-    return [size for v in values if isinstance(v, np.ndarray) and v.size == 1 and 0 < (size := int(v.item())) < experts]
+        raise Declined(
+            "some tokens get fewer experts than others, as with a capacity limit or experts that compute nothing, "
+            "and the fused operators give every token all of its k"
+        )

@@ -66,22 +66,19 @@ def find_output(trace: Trace, explored: list[Node]) -> Node | None:
 
 def obstacle(trace: Trace, explored: list[Node], output: Node | None) -> Declined | None:
     """The first thing that could not be followed on the way from the router to the experts' sum."""
-    beyond = set(output.outputs if output else ())
-    causes = []
+    beyond = set(output.outputs if output else ())  # what follows the sum is no part of the block
+    in_router, in_experts = [], []
     for node in explored:
-        value = trace.values[node.outputs[0]]
-        known_before = not any(isinstance(trace.values.get(name), Unknown) for name in node.data_inputs)
+        name = node.outputs[0]
+        value = trace.values[name]
         if not beyond.isdisjoint(node.data_inputs):
             beyond.update(node.outputs)
-        if isinstance(value, Unknown) and not (node.outputs[0] in beyond and known_before):
-            causes.append((node.outputs[0] not in trace.from_rows, node.outputs[0] in beyond, node.index, value.cause))
-    # Whatever follows a complete sum cannot be followed either, and is no obstacle.
-    relevant = [
-        cause
-        for cause in causes
-        if not cause[1] and (not cause[0] or output is None or isinstance(cause[3], OriginalFails))
-    ]
-    return min(relevant, key=lambda cause: cause[:3])[3] if relevant else None
+        joins_sum = any(given in trace.routed and given not in beyond for given in node.data_inputs)
+        if joins_sum and isinstance(value, Unknown):
+            is_fatal = name in trace.from_rows or isinstance(value.cause, OriginalFails)
+            (in_experts if is_fatal else in_router).append(value.cause)
+    # Where there is a sum, an unknown step on routing numbers alone is a side output, such as an auxiliary loss.
+    return next(iter(in_experts + ([] if output else in_router)), None)
 
 
 def run_of(trace: Trace, output: Node, nodes: set[Node]) -> Run:

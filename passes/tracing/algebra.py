@@ -122,6 +122,8 @@ class Formula:
             return algebra.lift(float(FUNCTIONS[function](np.float64(self.number), *args)))
         if self.is_row and outer_weights(self):
             raise Declined("applies a function to rows that already carry their routing weight")
+        if function == "exp" and atom and atom.kind == "log":
+            return atom.operands[0]
         if function == "abs" and atom and atom.kind in ("softmax", "sigmoid"):
             return self
         if function == "reciprocal" and self.offset == 1 and (rest := (self - 1.0).atom) and rest.kind == "exp":

@@ -36,6 +36,10 @@ def _power(base: Formula, exponent: Formula) -> Formula:
     return base.apply("reciprocal") if exponent.number < 0 else reduce(operator.mul, [base] * int(exponent.number))
 
 
+def _function(name: str, _: object, x: Formula) -> Formula:
+    return x.apply(name)
+
+
 def _extreme(kind: str, a: Formula, b: Formula) -> Formula:
     if a.number is not None:
         a, b = b, a
@@ -62,10 +66,7 @@ FORMULAS: dict[str, Callable[..., Formula]] = {
     "com.microsoft.FastGelu": lambda _, x, bias=0.0: gelu_tanh(x + bias),
     "com.microsoft.Gelu": lambda _, x: gelu(x),
     "com.microsoft.QuickGelu": lambda attributes, x: silu(x, attributes.get("alpha", 1.702)),
-} | {
-    op: lambda _, x, function=op.lower(): x.apply(function)
-    for op in ("Abs", "Erf", "Exp", "Log", "Reciprocal", "Sigmoid", "Sqrt", "Tanh")
-}
+} | {op: partial(_function, op.lower()) for op in ("Abs", "Erf", "Exp", "Log", "Reciprocal", "Sigmoid", "Sqrt", "Tanh")}
 
 
 def _formula_operator(node: Node, *values: Any) -> Cells:
@@ -124,6 +125,7 @@ def _softmax(node: Node, cells: Cells) -> Cells:
 
 OPERATORS: dict[str, Callable[..., Any]] = dict.fromkeys(FORMULAS, _formula_operator) | {
     "Clip": _clip,
+    "LogSoftmax": lambda node, cells: _softmax(node, cells).map(lambda x: x.apply("log")),
     "ReduceL1": _reduce,
     "ReduceMean": _reduce,
     "ReduceSum": _reduce,

@@ -28,8 +28,18 @@ class Choice:
     best: Array | None = None  # the positions of the largest keys, if that is what was chosen
 
     @property
+    def picks(self) -> Array:
+        assert self.best is not None
+        return self.best
+
+    @property
+    def rivals(self) -> Cells:
+        assert self.keys is not None
+        return self.keys
+
+    @property
     def count(self) -> int:
-        return 0 if self.best is None else int(self.best.shape[-1])
+        return int(self.picks.shape[-1])
 
 
 class Chooser:

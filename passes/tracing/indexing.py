@@ -11,11 +11,22 @@ from moe_fuse.arrays import Array
 from moe_fuse.passes.declined import Declined
 from moe_fuse.passes.graph import Node
 from moe_fuse.passes.tracing import concrete
-from moe_fuse.passes.tracing.cells import Cells, Regrouped, aligned, constant_cells, first_if_uniform, fold, like
+from moe_fuse.passes.tracing.algebra import Algebra
+from moe_fuse.passes.tracing.cells import (
+    Cells,
+    Regrouped,
+    aligned,
+    constant_cells,
+    first_if_uniform,
+    fold,
+    formula_ids,
+    like,
+    token_numbers,
+)
 from moe_fuse.passes.tracing.layout import Tensor, settled, whole_rows
 
-OVERWRITES = (
-    "overwrites a token's earlier result where it should add to it, so the export does not match its source; "
+_OVERWRITES = (
+    "overwrites a token's earlier result where it should add to it, so the export is wrong; "
     "export again with torch.onnx.export(dynamo=True), which keeps index_add"
 )
 
@@ -46,15 +57,24 @@ def _gather_elements(node: Node, cells: Cells | Regrouped, indices: Tensor) -> C
     return replace(source, codes=source.codes.ravel()[_element_positions(node, source, indices)])
 
 
+def _loses_results(algebra: Algebra, old: Array, new: Array) -> bool:
+    """Whether a token's weighted rows give way to others of the same token that do not include them."""
+    if (token_numbers(old) != token_numbers(new))[token_numbers(old) >= 0].any():
+        return False
+    pairs = set(zip(formula_ids(old).tolist(), formula_ids(new).tolist(), strict=True))
+    return any(not algebra.formulas[was].weights <= algebra.formulas[now].weights for was, now in pairs)
+
+
 def _scatter(node: Node, target: Cells, positions: Array, updates: Array) -> Cells:
     if positions.size != updates.size:
         raise ValueError("the updates do not match the indices")
     codes, positions, updates = target.codes.flatten(), positions.ravel(), updates.ravel()
     reduction = node.attributes.get("reduction", "none")
     if reduction == "none":
+        loses_results = target.axis is not None and _loses_results(target.algebra, codes[positions], updates)
         codes[positions] = updates
-        if (codes[positions] != updates).any():
-            raise Declined(OVERWRITES)
+        if loses_results or (codes[positions] != updates).any():
+            raise Declined(_OVERWRITES)
     elif reduction == "add":
         while len(positions):
             distinct, first = np.unique(positions, return_index=True)

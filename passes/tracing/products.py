@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from moe_fuse.arrays import Array
 from moe_fuse.passes import quantised
 from moe_fuse.passes.declined import Declined
 from moe_fuse.passes.graph import Node
@@ -125,8 +126,22 @@ def _matmul(a: Tensor, b: Tensor, transpose_a: int = 0, transpose_b: int = 0) ->
     right = "k" if b.ndim == 1 else _batch(b.ndim - 2) + ("nk" if transpose_b else "kn")
     if a.shape[left.index("k")] != b.shape[right.index("k")]:
         raise ValueError(f"cannot multiply {list(a.shape)} by {list(b.shape)}")
+    if isinstance(a, Cells) and a.axis == left.index("k") == a.ndim - 1 and b.ndim == 2 and not isinstance(b, Cells):
+        # One matrix for all rows, as in every expert of an unrolled loop: worth a short cut.
+        matrix = lazy(b) if transpose_b else lazy(b).transpose((1, 0))
+        if matrix.shape[0] > 1:
+            return replace(a.map(lambda row: a.algebra.linear(row, matrix)), width=matrix.shape[0])
     output = _batch(max(a.ndim, b.ndim, 2) - 2) + "m" * (a.ndim > 1) + "n" * (b.ndim > 1)
     return _einsum([(a, left), (b, right)], output)
+
+
+def sum_of_products(node: Node, a: Tensor, b: Tensor, axes: Array | None = None) -> Tensor:
+    """A ReduceSum of a Mul, which is a matrix product spelled out."""
+    labels = string.ascii_letters[: max(a.ndim, b.ndim)]
+    summed = {labels[axis] for axis in concrete.axes_of(node, axes)}
+    kept = "".join(label for label in labels if label not in summed)
+    result = _einsum([(value, labels[len(labels) - value.ndim :]) for value in (a, b)], kept)
+    return _arrange((result, kept), labels) if node.attributes.get("keepdims", 1) else result
 
 
 def _gemm(node: Node, a: Tensor, b: Tensor, bias: Tensor = None) -> Tensor:

@@ -34,21 +34,19 @@ class ShapeRule:
     @classmethod
     def fit(cls, samples: Sequence[tuple[Shape, Shape]]) -> Self | None:
         """From pairs of the input's shape and the shape to explain."""
+        width = samples[0][1][-1:]
+        # A single size fits many rules and a declared one can be stale, so the rules that hold for any size go first.
+        if width and all(shape == (math.prod(given[:-1]), *width) for given, shape in samples):
+            return cls((None, *width))
         if all(shape == given for given, shape in samples):
             return cls(None)
-        if all(shape[:-1] == given[:-1] and shape[-1:] == samples[0][1][-1:] != () for given, shape in samples):
-            return cls((*(-1 - axis for axis in range(len(samples[0][0]) - 1)), samples[0][1][-1]))
+        if width and all(shape == given[:-1] + width for given, shape in samples):
+            return cls((*(-1 - axis for axis in range(len(samples[0][0]) - 1)), *width))
         if len({len(shape) for _, shape in samples}) != 1:
             return None
         entries: list[int | None] = []
         for axis, size in enumerate(samples[0][1]):
-            # Where every sample has one size, the tokens are the safer reading: a declared shape can be stale.
-            options = [
-                *([None] if size > 1 and axis == 0 else []),
-                size,
-                None,
-                *(-1 - a for a in range(len(samples[0][0]) - 1)),
-            ]
+            options = [size, None, *(-1 - a for a in range(len(samples[0][0]) - 1))]
             fits = [o for o in options if all(cls((o,)).shape(given) == (shape[axis],) for given, shape in samples)]
             if not fits:
                 return None
