@@ -1,0 +1,134 @@
+// The library's entry points: registers the operators with onnxruntime.
+#include <cstdio>
+
+#include "binding/session_host.h"
+#include "core/node.h"
+
+namespace moe_fuse {
+namespace {
+
+constexpr const char* kDomain = "moe_fuse";
+constexpr int kDomainVersion = 1;
+
+// Exceptions end here, as onnxruntime errors.
+template <class Action>
+ort::Status* Guarded(const ort::Api& api, const char* subject, Action action) {
+  try {
+    action();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return api.CreateStatus(ort::kInvalidArgument, (subject + (": " + std::string(error.what()))).c_str());
+  }
+}
+
+struct Kernel {
+  const ort::Api api;
+  const char* name;
+  Node run;
+};
+
+// onnxruntime has no call that tells an attribute's type, or whether it is there, so each type is tried.
+std::optional<Attribute> ReadAttribute(const ort::Api& api, const ort::KernelInfo* node, const char* name) {
+  const auto succeeded = [&](ort::Status* status) {
+    if (status) api.ReleaseStatus(status);
+    return !status;
+  };
+  if (int64_t integer; succeeded(api.KernelInfoGetAttribute_int64(node, name, &integer))) return integer;
+  if (float real; succeeded(api.KernelInfoGetAttribute_float(node, name, &real))) return real;
+  size_t size = 0;
+  if (!succeeded(api.KernelInfoGetAttribute_string(node, name, nullptr, &size))) return std::nullopt;
+  std::string text(size - 1, '\0');  // the size counts the terminator
+  Check(api, api.KernelInfoGetAttribute_string(node, name, text.data(), &size));
+  return text;
+}
+
+struct Signature {
+  const char* name;
+  std::vector<Type> inputs;
+  size_t required_inputs;
+  std::vector<Type> outputs;
+};
+
+// onnxruntime infers an output's type by finding the signature that the inputs match, so each type has its own.
+std::vector<Signature> Signatures() {
+  constexpr Type kFloat = Type::kFloat32, kInt = Type::kInt32, kAny = Type::kAny;
+  std::vector<Signature> all = {{"MoEDispatch", {kInt}, 1, {kInt, kInt, kInt}}};
+  for (const Type x : {Type::kFloat32, Type::kFloat16, Type::kBfloat16}) {
+    all.push_back({"MoERouter", {x, kFloat}, 1, {kFloat, kInt, kInt, kInt, kInt}});
+    all.push_back({"GroupedMatmul", {x, kAny, kInt, kInt, kFloat, kFloat, kAny, Type::kUint8}, 3, {x}});
+    all.push_back({"MoECombine", {x, kInt, kFloat}, 2, {x}});
+  }
+  return all;
+}
+
+struct Registration : ort::CustomOp {
+  Signature signature;
+
+  static const Signature& Of(const CustomOp* op) { return static_cast<const Registration*>(op)->signature; }
+
+  explicit Registration(const Signature& described) : CustomOp{}, signature(described) {
+    version = ort::kApiVersion;
+    GetName = [](const CustomOp* op) { return Of(op).name; };
+    GetExecutionProviderType = [](const CustomOp*) { return "CPUExecutionProvider"; };
+    GetStartVersion = GetEndVersion = [](const CustomOp*) { return kDomainVersion; };
+    GetInputTypeCount = [](const CustomOp* op) { return Of(op).inputs.size(); };
+    GetInputType = [](const CustomOp* op, size_t i) { return static_cast<int>(Of(op).inputs[i]); };
+    GetInputCharacteristic = [](const CustomOp* op, size_t i) {
+      return i < Of(op).required_inputs ? ort::kRequired : ort::kOptional;
+    };
+    GetInputMemoryType = [](const CustomOp*, size_t) { return ort::kDefaultMemory; };
+    GetOutputTypeCount = [](const CustomOp* op) { return Of(op).outputs.size(); };
+    GetOutputType = [](const CustomOp* op, size_t i) { return static_cast<int>(Of(op).outputs[i]); };
+    GetOutputCharacteristic = [](const CustomOp*, size_t) { return ort::kRequired; };
+
+    CreateKernelV2 = [](const CustomOp* op, const ort::Slot* table, const ort::KernelInfo* node, void** kernel) {
+      const ort::Api api{table};
+      const char* name = Of(op).name;
+      const auto find = [&](const char* attribute) { return ReadAttribute(api, node, attribute); };
+      return Guarded(api, name, [&] { *kernel = new Kernel{api, name, MakeNode(name, find, ChooseLevel())}; });
+    };
+    KernelComputeV2 = [](void* opaque, ort::KernelContext* context) {
+      const Kernel& kernel = *static_cast<Kernel*>(opaque);
+      SessionHost host(kernel.api, context);
+      return Guarded(kernel.api, kernel.name, [&] { kernel.run(host); });
+    };
+    KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
+  }
+};
+
+// Sessions keep pointers into the domain, so it lasts as long as the process.
+ort::Domain* CreateDomain(const ort::Api& api) {
+  ort::Domain* domain = nullptr;
+  Check(api, api.CreateCustomOpDomain(kDomain, &domain));
+  for (const Signature& signature : Signatures())
+    Check(api, api.CustomOpDomain_Add(domain, new Registration(signature)));
+  return domain;
+}
+
+}  // namespace
+
+extern "C" [[gnu::visibility("default")]] ort::Status* RegisterCustomOps(ort::SessionOptions* options,
+                                                                         const ort::ApiBase* base) {
+  const ort::Slot* table = base->GetApi(ort::kApiVersion);
+  if (!table) {
+    const auto create_status = reinterpret_cast<decltype(ort::Api::CreateStatus)>(base->GetApi(1)[0]);
+    return create_status(ort::kInvalidArgument, "moe_fuse: this onnxruntime is too old for the kernels; upgrade it");
+  }
+  const ort::Api api{table};
+  return Guarded(api, kDomain, [&] {
+    static ort::Domain* const domain = CreateDomain(api);
+    Check(api, api.AddCustomOpDomain(options, domain));
+  });
+}
+
+// The name of the level that new sessions use; or null, with the reason in `problem`.
+extern "C" [[gnu::visibility("default")]] const char* MoeFuseCpuLevel(char* problem, size_t size) {
+  try {
+    return ChooseLevel().name;
+  } catch (const std::exception& error) {
+    std::snprintf(problem, size, "%s", error.what());
+    return nullptr;
+  }
+}
+
+}  // namespace moe_fuse

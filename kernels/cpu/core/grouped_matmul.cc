@@ -1,0 +1,139 @@
+// GroupedMatmul: checks the node, cuts the experts' rows into blocks, and shares them among threads.
+#include <algorithm>
+
+#include "core/level.h"
+
+namespace moe_fuse {
+namespace {
+
+// Each block streams its expert's weights once, so blocks should be tall. But each strip rereads the block's rows,
+// so they should stay in cache.
+constexpr int64_t kMaxBlockRows = 192;
+
+// Returns the number of experts.
+int64_t CheckOffsets(const Tensor& offsets, int64_t rows) {
+  RequireTensor("offsets", offsets, Type::kInt32, {kAnyExtent});
+  const int64_t experts = offsets.shape[0] - 1;
+  RequireExtent("the number of experts", experts);
+  const int32_t* first = offsets.As<int32_t>();
+  Require(first[0] == 0 && first[experts] == rows && std::is_sorted(first, first + experts + 1),
+          "offsets do not rise from 0 to the number of rows");
+  return experts;
+}
+
+// Returns the number of rows.
+int64_t CheckRows(const GroupedMatmul& op, const Tensor& x, const Tensor& order, const Tensor& mix) {
+  RequireFloatTensor("x", x, {kAnyExtent, op.in_features});
+  if (!order) {
+    Require(!mix, "mix needs order");
+    return x.shape[0];
+  }
+  RequireExtent("k", op.k);
+  Require(x.shape[0] <= std::numeric_limits<int32_t>::max(), "x has too many rows");
+  const int64_t rows = x.shape[0] * op.k;
+  RequireTensor("order", order, Type::kInt32, {rows});
+  RequireIndices("order", order, rows);
+  if (mix) RequireTensor("mix", mix, Type::kFloat32, {x.shape[0], op.k});
+  return rows;
+}
+
+Panels ViewPanels(const Tensor& tensor) {
+  if (!tensor) return {};
+  return {tensor.As<std::byte>(), tensor.type, tensor.shape[2] * kPanelWidth * tensor.shape[4] * SizeOf(tensor.type)};
+}
+
+// The shapes are those of docs/weight-layouts.md.
+void SetWeights(const Host& host, int64_t experts, MatmulJob& job) {
+  const GroupedMatmul& op = job.op;
+  const Tensor weights = host.Input(op.kWeights), scales = host.Input(op.kScales), zeros = host.Input(op.kZeroPoints);
+  const auto panels = [&](int64_t steps, int64_t depth) {
+    return Shape{experts, 2 * job.strips, steps, kPanelWidth, depth};
+  };
+  Require(op.bits || !(scales || zeros), "scales and zero_points need bits");
+  if (op.weight_layout == Layout::kPlain) {
+    Require(!op.bits, "plain weights cannot be quantised");
+    RequireFloatTensor("weights", weights, {experts, op.out_features * (op.gated ? 2 : 1), op.in_features});
+    job.weights = {weights.As<std::byte>(), weights.type};
+    return;
+  }
+  if (op.bits) {
+    Require(op.bits == 4 || op.bits == 8, "bits is not 0, 4 or 8");
+    RequireExtent("block_size", op.block_size);
+    RequireTensor("weights", weights, Type::kUint8, panels(CeilDiv(op.in_features, 32 / op.bits), 4));
+    RequireFloatTensor("scales", scales, panels(CeilDiv(op.in_features, op.block_size), 1));
+    if (zeros) RequireTensor("zero_points", zeros, Type::kUint8, scales.shape);
+  } else {
+    const int64_t depth = weights.type == Type::kBfloat16 ? 2 : 1;
+    RequireFloatTensor("weights", weights, panels(CeilDiv(op.in_features, depth), depth));
+  }
+  job.weights = ViewPanels(weights);
+  job.scales = ViewPanels(scales);
+  job.zero_points = ViewPanels(zeros);
+}
+
+// The cuts depend on the plan alone, never on the threads, so neither do the bits of the result.
+std::vector<RowBlock> CutIntoBlocks(const int32_t* offsets, int64_t experts) {
+  int64_t count = 0;
+  for (int64_t e = 0; e < experts; ++e) count += CeilDiv(offsets[e + 1] - offsets[e], kMaxBlockRows);
+  std::vector<RowBlock> blocks(count);
+  auto block = blocks.begin();
+  for (int64_t e = 0; e < experts; ++e) {
+    const int64_t rows = offsets[e + 1] - offsets[e], parts = CeilDiv(rows, kMaxBlockRows);
+    for (int64_t part = 0; part < parts; ++part, ++block) {
+      block->expert = e;
+      block->first_row = offsets[e] + rows * part / parts;
+      block->rows = static_cast<int>(rows * (part + 1) / parts - rows * part / parts);
+    }
+  }
+  return blocks;
+}
+
+RowBlock* BlockWithMostLeft(std::vector<RowBlock>& blocks, int strips) {
+  RowBlock* busiest = nullptr;
+  int64_t most = 0;
+  for (RowBlock& block : blocks) {
+    const int64_t left = int64_t{block.rows} * (strips - block.next_strip.load(std::memory_order_relaxed));
+    if (left > most) {
+      most = left;
+      busiest = &block;
+    }
+  }
+  return busiest;
+}
+
+// A thread has a block to itself for as long as there are fresh ones, since that prepares each row once and reads
+// weights in order. Then it joins the others in theirs, so that all finish within a strip of each other.
+void MultiplyBlocks(const Level& level, const MatmulJob& job, std::vector<RowBlock>& blocks, Host& host) {
+  std::atomic<size_t> next_block = 0;
+  host.ParallelFor(std::min<int64_t>(host.Threads(), blocks.size() * job.strips), [&](int64_t) {
+    for (size_t fresh = next_block++; fresh < blocks.size(); fresh = next_block++) level.multiply(job, blocks[fresh]);
+    while (RowBlock* block = BlockWithMostLeft(blocks, job.strips)) level.multiply(job, *block);
+  });
+}
+
+}  // namespace
+
+void GroupedMatmul::Run(const Level& level, Host& host) const {
+  RequireExtent("in_features", in_features);
+  RequireExtent("out_features", out_features);
+  const Tensor x = host.Input(kX), offsets = host.Input(kOffsets), order = host.Input(kOrder);
+  const Tensor mix = host.Input(kMix), bias = host.Input(kBias);
+  const int64_t rows = CheckRows(*this, x, order, mix), experts = CheckOffsets(offsets, rows);
+  if (bias) RequireTensor("bias", bias, Type::kFloat32, {experts, out_features * (gated ? 2 : 1)});
+
+  MatmulJob job{};
+  job.op = *this;
+  job.type = x.type;
+  job.x = x.As<std::byte>();
+  job.order = order.As<int32_t>();
+  job.mix = mix.As<float>();
+  job.bias = bias.As<float>();
+  job.strips = static_cast<int>(CeilDiv(out_features, gated ? kPanelWidth : kStripWidth));
+  SetWeights(host, experts, job);
+  job.y = static_cast<std::byte*>(host.Output(0, x.type, {rows, out_features}));
+
+  std::vector<RowBlock> blocks = CutIntoBlocks(offsets.As<int32_t>(), experts);
+  MultiplyBlocks(level, job, blocks, host);
+}
+
+}  // namespace moe_fuse

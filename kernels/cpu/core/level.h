@@ -1,0 +1,71 @@
+// The boundary between the operators, which check and share out the work, and the SIMD code that does it.
+#pragma once
+
+#include <atomic>
+#include <span>
+
+#include "core/operators.h"
+
+namespace moe_fuse {
+
+// A strip is a pair of panels: the columns that are multiplied, activated and stored together.
+constexpr int kPanelWidth = 16;
+constexpr int kStripWidth = 2 * kPanelWidth;
+
+// One of a GroupedMatmul's inputs that is laid out in panels.
+struct Panels {
+  const std::byte* data = nullptr;
+  Type type = Type::kAny;
+  int64_t panel_bytes = 0;
+};
+
+// A checked GroupedMatmul. Optional inputs that were left out are null.
+struct MatmulJob {
+  GroupedMatmul op;
+  Type type;  // of x and y
+  const std::byte* x;
+  std::byte* y;
+  const int32_t* order;
+  const float* mix;
+  const float* bias;
+  Panels weights, scales, zero_points;  // plain weights have no panel_bytes
+  int strips;                           // per expert
+};
+
+// Consecutive rows of one expert. Any number of threads multiply it, each taking the next strip that is left.
+struct alignas(64) RowBlock {
+  int64_t expert = 0;
+  int64_t first_row = 0;
+  int rows = 0;
+  std::atomic<int> next_strip = 0;
+};
+
+// A checked MoECombine.
+struct CombineJob {
+  Type type;  // of rows and y
+  const std::byte* rows;
+  std::byte* y;
+  const int32_t* inverse;
+  const float* mix;
+  int64_t k;
+  int64_t width;
+};
+
+// simd/level.cc, compiled for one instruction set.
+struct Level {
+  const char* name;
+  void (*widen)(Type type, const std::byte* from, int64_t count, float* to);
+  void (*multiply)(const MatmulJob& job, RowBlock& block);
+  void (*combine)(const CombineJob& job, int64_t token);
+};
+
+// The levels that this CPU can run, best first.
+std::span<const Level* const> SupportedLevels();
+
+// The level that the environment variable MOE_FUSE_CPU names, or else the best. Throws if the CPU lacks it.
+const Level& ChooseLevel();
+
+// Memory of the calling thread, aligned to a cache line and valid until that thread asks again.
+std::byte* ThreadScratch(size_t bytes);
+
+}  // namespace moe_fuse

@@ -1,0 +1,132 @@
+// The ways to multiply weights by inputs. A tile is written once over these.
+//
+// A step is one 32-bit lane of weights for each of a panel's 16 columns, and covers kDepth inputs. It is multiplied
+// in kParts instructions; each takes Weights(lanes, part) and the next 32 bits of the row, repeated in every lane.
+#pragma once
+
+#include "simd/rows.h"
+
+namespace moe_fuse {
+namespace {
+
+template <int kStepDepth, int kStepParts, Encoding kRowEncoding, class Accumulator>
+struct Dot {
+  static constexpr int kDepth = kStepDepth;
+  static constexpr int kParts = kStepParts;
+  static constexpr Encoding kEncoding = kRowEncoding;
+  using Sum = Accumulator;
+
+  static constexpr int kLaneBytes = 4;
+  // The longest group that a Sum holds, or that the inputs' precision allows. Zero if the weights have no scales.
+  static constexpr int kMaxGroup = 0;
+  // Whether Weights() leaves the zero point in, and what it has already taken off.
+  static constexpr bool kKeepsZeroPoint = false;
+  static constexpr float kCodeOffset = 0;
+
+  MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int, Float) { return Load<Int>(lanes); }
+  MOE_FUSE_INLINE static Float Total(Sum sum) { return Convert<Float>(sum); }
+};
+
+MOE_FUSE_INLINE Int SplatLane(const std::byte* input) { return Int{} + Load<int32_t>(input); }
+
+// Exact products in float32.
+
+template <int kDepth>
+struct FloatDot : Dot<kDepth, kDepth, Encoding::kFloat32, Float> {
+  MOE_FUSE_INLINE static Float Add(Float sum, Float weights, const std::byte* input) {
+    return Fma(weights, Splat(Load<float>(input)), sum);
+  }
+};
+
+struct Float32Weights : FloatDot<1> {
+  MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int, Float) { return Load<Float>(lanes); }
+};
+
+struct Float16Weights : FloatDot<1> {
+  static constexpr int kLaneBytes = 2;
+  MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int, Float) { return LoadFloat16(lanes); }
+};
+
+struct Bfloat16Weights : FloatDot<2> {
+  MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int part, Float) {
+    const Bits pairs = Load<Bits>(lanes);
+    return BitCast<Float>(part == 0 ? pairs << 16 : pairs & 0xFFFF0000);
+  }
+};
+
+template <int kBits>
+struct CodesAsFloats : FloatDot<32 / kBits> {
+  static constexpr int kMaxGroup = kChunk;
+  MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int part, Float zero_point) {
+    const Bits codes = Load<Bits>(lanes) >> (part % 4 * 8 + part / 4 * 4) & ((1 << kBits) - 1);
+    return Convert<Float>(BitCast<Int>(codes)) - zero_point;
+  }
+};
+
+// Lossy products, on whatever instructions the level has.
+
+#if defined(MOE_FUSE_BF16_DOT)
+struct Bfloat16Pairs : Dot<2, 1, Encoding::kBfloat16, Float> {
+  MOE_FUSE_INLINE static Float Add(Float sum, Int weights, const std::byte* input) {
+    return DotBfloat16(sum, weights, SplatLane(input));
+  }
+};
+#endif
+
+#if defined(MOE_FUSE_X86)
+// Twice the products per instruction that float32 has.
+template <int kDepth>
+struct WordDot : Dot<kDepth, kDepth / 2, Encoding::kInt16, Int> {
+  static constexpr int kMaxGroup = 128;
+  MOE_FUSE_INLINE static Int Add(Int sum, Int weights, const std::byte* input) {
+    return DotWords(sum, weights, SplatLane(input));
+  }
+};
+#endif
+
+MOE_FUSE_INLINE Int Nibbles(const std::byte* lanes, int part) {
+  return BitCast<Int>(Load<Bits>(lanes) >> (4 * part) & 0x0F0F0F0F);
+}
+
+#if defined(MOE_FUSE_BYTE_DOT)
+template <int kDepth>
+struct ByteDot : Dot<kDepth, kDepth / 4, Encoding::kInt8, Int> {
+  static constexpr int kMaxGroup = 64;  // any longer, and an outlier takes the precision from too many inputs
+  static constexpr bool kKeepsZeroPoint = true;
+  MOE_FUSE_INLINE static Int Add(Int sum, Int weights, const std::byte* input) {
+    return DotBytes(sum, weights, SplatLane(input));
+  }
+};
+
+struct Int8Codes : ByteDot<4> {
+  static constexpr float kCodeOffset = kDotBytesIsSigned ? 128 : 0;
+  MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int, Float) {
+    return BitCast<Int>(Load<Bits>(lanes) ^ (kDotBytesIsSigned ? 0x80808080 : 0));
+  }
+};
+
+struct Int4Codes : ByteDot<8> {
+  MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int part, Float) { return Nibbles(lanes, part); }
+};
+#elif defined(MOE_FUSE_X86)
+// Without VNNI, products of full bytes saturate. Avoiding that costs as much as int16 does, which is more precise.
+struct Int8Codes : WordDot<4> {
+  static constexpr bool kKeepsZeroPoint = true;
+  MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int part, Float) {
+    return WidenBytePair(Load<Int>(lanes), part);
+  }
+};
+
+struct Int4Codes : Dot<8, 2, Encoding::kInt8, Int> {
+  static constexpr int kMaxGroup = 32;  // each int16 sum gets 16 products of at most 15 * 127
+  static constexpr bool kKeepsZeroPoint = true;
+  MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int part, Float) { return Nibbles(lanes, part); }
+  MOE_FUSE_INLINE static Int Add(Int sum, Int weights, const std::byte* input) {
+    return DotSmallBytes(sum, weights, SplatLane(input));
+  }
+  MOE_FUSE_INLINE static Float Total(Int sum) { return Convert<Float>(DotWords(Int{}, sum, Int{} + 0x00010001)); }
+};
+#endif
+
+}  // namespace
+}  // namespace moe_fuse

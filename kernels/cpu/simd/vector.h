@@ -1,0 +1,190 @@
+// The vector layer: the compiler's generic vectors, plus the few instructions that they cannot express.
+//
+// This folder is compiled once per level, each time in a translation unit of its own. Everything in it has internal
+// linkage, so that the linker cannot hand one level's code to another.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#if defined(MOE_FUSE_AVX512) && defined(MOE_FUSE_EMULATE_AVX512)
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#elif defined(MOE_FUSE_AVX512) || defined(MOE_FUSE_AVX2)
+#pragma GCC diagnostic push
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 says so of its own intrinsics
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#elif defined(MOE_FUSE_NEON)
+#include <arm_neon.h>
+#endif
+
+// Loops over registers must unroll, or their arrays stay in memory.
+#define MOE_FUSE_UNROLL _Pragma("GCC unroll 16")
+#define MOE_FUSE_INLINE [[gnu::always_inline]] inline
+
+namespace moe_fuse {
+namespace {
+
+#if defined(MOE_FUSE_AVX512)
+constexpr int kLanes = 16, kRegisters = 32;
+#define MOE_FUSE_X86(name) _mm512_##name
+using NativeInt = __m512i;
+#elif defined(MOE_FUSE_AVX2)
+constexpr int kLanes = 8, kRegisters = 16;
+#define MOE_FUSE_X86(name) _mm256_##name
+using NativeInt = __m256i;
+#elif defined(MOE_FUSE_NEON)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+template <class T, int kCount>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(sizeof(T) * kCount)));
+};
+template <class T, int kCount = kLanes>
+using Vector = typename VectorOf<T, kCount>::Type;
+
+using Float = Vector<float>;
+using Int = Vector<int32_t>;
+using Bits = Vector<uint32_t>;
+
+template <class T>
+MOE_FUSE_INLINE T Load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+MOE_FUSE_INLINE void Store(T value, void* to) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+template <class To, class From>
+MOE_FUSE_INLINE To BitCast(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  return Load<To>(&value);
+}
+
+// Converts each lane's value.
+template <class To, class From>
+MOE_FUSE_INLINE To Convert(From value) {
+  return __builtin_convertvector(value, To);
+}
+
+MOE_FUSE_INLINE Float Splat(float value) { return value - Float{}; }
+
+// A NaN in `a` is kept.
+template <class T>
+MOE_FUSE_INLINE T Min(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+MOE_FUSE_INLINE T Max(T a, T b) {
+  return b > a ? b : a;
+}
+
+// Folds all lanes into one, by halves.
+template <class T, int kCount = kLanes, class Operation>
+MOE_FUSE_INLINE T Reduce(Vector<T, kCount> lanes, Operation operation) {
+  if constexpr (kCount == 4) {
+    const Vector<T, 4> pairs = operation(lanes, Vector<T, 4>{lanes[2], lanes[3], lanes[0], lanes[1]});
+    return operation(pairs, Vector<T, 4>{pairs[1], pairs[0], pairs[3], pairs[2]})[0];
+  } else {
+    Vector<T, kCount / 2> halves[2];
+    std::memcpy(halves, &lanes, sizeof lanes);
+    return Reduce<T, kCount / 2>(operation(halves[0], halves[1]), operation);
+  }
+}
+
+// a * b + c
+MOE_FUSE_INLINE Float Fma(Float a, Float b, Float c) {
+#if defined(MOE_FUSE_X86)
+  return MOE_FUSE_X86(fmadd_ps)(a, b, c);
+#elif defined(MOE_FUSE_NEON)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// One 16-bit value to a lane, zero-extended. GCC splits the generic conversion in two on x86.
+MOE_FUSE_INLINE Bits LoadWords(const std::byte* from) {
+#if defined(MOE_FUSE_X86)
+  return BitCast<Bits>(MOE_FUSE_X86(cvtepu16_epi32)(Load<Vector<long long, kLanes / 4>>(from)));
+#else
+  return Convert<Bits>(Load<Vector<uint16_t>>(from));
+#endif
+}
+
+MOE_FUSE_INLINE Float LoadFloat16(const std::byte* from) {
+#if defined(MOE_FUSE_X86)
+  return MOE_FUSE_X86(cvtph_ps)(Load<Vector<long long, kLanes / 4>>(from));
+#elif defined(MOE_FUSE_NEON)
+  return vcvt_f32_f16(Load<float16x4_t>(from));
+#else
+  const Bits half = LoadWords(from), size = half & 0x7FFF;
+  const Bits subnormal = BitCast<Bits>(Convert<Float>(BitCast<Int>(size)) * 0x1p-24f);
+  const Bits normal = (size << 13) + ((127 - 15) << 23), not_finite = size << 13 | 0x7F800000;
+  return BitCast<Float>((size < 0x400 ? subnormal : size < 0x7C00 ? normal : not_finite) | (half & 0x8000) << 16);
+#endif
+}
+
+// The dot products below work within each 32-bit lane, and add to `sums`.
+
+#if defined(MOE_FUSE_X86)
+MOE_FUSE_INLINE NativeInt Native(Int lanes) { return BitCast<NativeInt>(lanes); }
+
+// Two int16 by two int16.
+MOE_FUSE_INLINE Int DotWords(Int sums, Int a, Int b) {
+  return sums + BitCast<Int>(MOE_FUSE_X86(madd_epi16)(Native(a), Native(b)));
+}
+
+// Four uint8 by four int8, into two int16 sums to a lane. Neither may overflow.
+MOE_FUSE_INLINE Int DotSmallBytes(Int sums, Int a, Int b) {
+  return BitCast<Int>(MOE_FUSE_X86(add_epi16)(Native(sums), MOE_FUSE_X86(maddubs_epi16)(Native(a), Native(b))));
+}
+
+// Bytes 2 * pair and 2 * pair + 1 of each lane, as two int16.
+MOE_FUSE_INLINE Int WidenBytePair(Int bytes, int pair) {
+  Bits picks = {};
+  MOE_FUSE_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) picks[lane] = 0x80018000 + 0x00010001 * (lane % 4 * 4 + pair * 2);
+  return BitCast<Int>(MOE_FUSE_X86(shuffle_epi8)(Native(bytes), BitCast<NativeInt>(picks)));
+}
+#endif
+
+#if defined(MOE_FUSE_BYTE_DOT)
+// Four bytes by four int8. The former are unsigned on x86 and signed on Arm.
+#if defined(MOE_FUSE_X86)
+constexpr bool kDotBytesIsSigned = false;
+MOE_FUSE_INLINE Int DotBytes(Int sums, Int a, Int b) {
+  return BitCast<Int>(_mm512_dpbusd_epi32(Native(sums), Native(a), Native(b)));
+}
+#else
+constexpr bool kDotBytesIsSigned = true;
+MOE_FUSE_INLINE Int DotBytes(Int sums, Int a, Int b) {
+  return vdotq_s32(sums, BitCast<int8x16_t>(a), BitCast<int8x16_t>(b));
+}
+#endif
+#endif
+
+#if defined(MOE_FUSE_BF16_DOT)
+// Two bfloat16 by two bfloat16.
+MOE_FUSE_INLINE Float DotBfloat16(Float sums, Int a, Int b) {
+#if defined(MOE_FUSE_X86)
+  return _mm512_dpbf16_ps(sums, BitCast<__m512bh>(a), BitCast<__m512bh>(b));
+#else
+  return vbfdotq_f32(sums, BitCast<bfloat16x8_t>(a), BitCast<bfloat16x8_t>(b));
+#endif
+}
+#endif
+
+}  // namespace
+}  // namespace moe_fuse
