@@ -36,7 +36,10 @@ class Refusal:
 
 def find_candidates(graph: Graph) -> list[Site | Node]:
     """In the order of the graph."""
-    candidates = [*find_sites(graph), *(node for node in graph.nodes if node.op in contrib.OPERATORS)]
+    candidates: list[Site | Node] = [
+        *find_sites(graph),
+        *(node for node in graph.nodes if node.op in contrib.OPERATORS),
+    ]
     return sorted(candidates, key=lambda found: (found if isinstance(found, Node) else found.gate).index)
 
 

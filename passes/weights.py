@@ -81,7 +81,7 @@ class Stored(Lazy):
     whole: Array = field(compare=False, repr=False)
 
     def read(self) -> Array:
-        return self.whole[(*_slices(self.box), ...)]
+        return np.asarray(self.whole[_slices(self.box)])
 
     def _crop(self, box: Box, shape: Shape) -> Lazy:
         return replace(self, shape=shape, box=tuple(a[b] for a, b in zip(self.box, _slices(box), strict=True)))

@@ -20,7 +20,7 @@ def kept_routers(runs: list[Run], nodes: list[Node], k: int, why: Declined) -> I
     count, experts = first.trace.probe.logits.shape
     # Only a selection's own output is sure to be a valid id whatever the input.
     selections = sorted((c for c in expert_choices(first) if c.node.op in SELECTIONS), key=lambda c: c.node.index)
-    id_options = [(choice.node.outputs[-1],) for choice in selections if choice.count == k]
+    id_options: list[tuple[str, ...]] = [(choice.node.outputs[-1],) for choice in selections if choice.count == k]
     if len(selections) > 1 and sum(choice.count for choice in selections) == k:
         id_options.append(tuple(choice.node.outputs[-1] for choice in selections))
 
@@ -29,7 +29,9 @@ def kept_routers(runs: list[Run], nodes: list[Node], k: int, why: Declined) -> I
     numbers = {n: v for n in names if isinstance(v := first.trace.values.get(n), Cells) and v.axis is None}
     holders = {name: cells for name, cells in numbers.items() if not weights.isdisjoint(cells.formulas())}
     columns = {cells.codes.tobytes(): name for name, cells in reversed(holders.items()) if cells.size == count}
-    mix_options = [((name,), False) for name, cells in holders.items() if cells.size == count * k]
+    mix_options: list[tuple[tuple[str, ...], bool]] = [
+        ((name,), False) for name, cells in holders.items() if cells.size == count * k
+    ]
     mix_options += [((name,), True) for name, cells in holders.items() if cells.size == count * experts]
     mix_options += [(tuple(name for name in holders if name in columns.values()), False)] if len(columns) == k else []
 

@@ -13,7 +13,7 @@ from moe_fuse.passes.description import KnownRouter
 from moe_fuse.passes.reading.weighted_sum import Run
 from moe_fuse.passes.tracing.algebra import MASKED, Algebra, Formula, close
 from moe_fuse.passes.tracing.cells import Cells, formula_ids, token_numbers
-from moe_fuse.passes.tracing.choices import Choice
+from moe_fuse.passes.tracing.choices import SELECTIONS, Choice
 
 _EXACT = 1e-9
 _SCORINGS: tuple[Scoring, ...] = ("softmax", "sigmoid", "none")
@@ -33,7 +33,7 @@ def expert_choices(run: Run) -> list[Choice]:
         for c in run.choices
         if c.keys and c.best is not None and (c.keys.size, c.keys.shape[-1]) == (math.prod(shape), shape[1])
     ]
-    return sorted(wide, key=lambda choice: -choice.count)
+    return sorted(wide, key=lambda choice: (-choice.count, choice.node.op not in SELECTIONS))
 
 
 def read_router(runs: list[Run], k: int) -> KnownRouter:
@@ -151,11 +151,14 @@ def _confirm(op: MoERouter, keys: list[Formula], run: Run) -> None:
         raise Declined("the experts that run are not the best k by score", final.node)
 
     rivals = set(ranked.ravel().tolist())
+    logits = {logit.id for logit in _scores(algebra, "none", list(range(op.experts)))}
     weights = {term.weight.id for terms in run.terms for term in terms} | {algebra.zero.id}
     for choice in run.choices:
         operands = set(formula_ids(choice.keys.codes).ravel().tolist()) if choice.keys else {-1}
         # A threshold at the k-th key, or a test of a positive weight against zero, only repeats the top-k.
         repeats = operands <= rivals or (op.scoring != "none" and operands <= weights and _tests_zero(choice))
+        # A spelled-out softmax subtracts the largest logit, which cancels.
+        repeats |= choice.node.op == "ReduceMax" and operands <= logits
         if choice not in grouping and not repeats:
             raise Declined(f"{choice.node.op} makes a choice that no known router makes", choice.node)
 

@@ -67,7 +67,8 @@ def find_output(trace: Trace, explored: list[Node]) -> Node | None:
 def obstacle(trace: Trace, explored: list[Node], output: Node | None) -> Declined | None:
     """The first thing that could not be followed on the way from the router to the experts' sum."""
     beyond = set(output.outputs if output else ())  # what follows the sum is no part of the block
-    in_router, in_experts = [], []
+    in_router: list[Declined] = []
+    in_experts: list[Declined] = []
     for node in explored:
         name = node.outputs[0]
         value = trace.values[name]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
@@ -66,7 +67,11 @@ FORMULAS: dict[str, Callable[..., Formula]] = {
     "com.microsoft.FastGelu": lambda _, x, bias=0.0: gelu_tanh(x + bias),
     "com.microsoft.Gelu": lambda _, x: gelu(x),
     "com.microsoft.QuickGelu": lambda attributes, x: silu(x, attributes.get("alpha", 1.702)),
-} | {op: partial(_function, op.lower()) for op in ("Abs", "Erf", "Exp", "Log", "Reciprocal", "Sigmoid", "Sqrt", "Tanh")}
+    **{
+        op: partial(_function, op.lower())
+        for op in ("Abs", "Erf", "Exp", "Log", "Reciprocal", "Sigmoid", "Sqrt", "Tanh")
+    },
+}
 
 
 def _formula_operator(node: Node, *values: Any) -> Cells:
@@ -74,14 +79,13 @@ def _formula_operator(node: Node, *values: Any) -> Cells:
 
 
 def _clip(_: Node, cells: Cells, low: Any = None, high: Any = None) -> Cells:
-    # Exporters write the type's extremes for a bound that is absent.
-    largest = 65504 if cells.dtype == np.float16 else 3e38
-    bounds = [
-        sign * math.inf
-        if bound is None or sign * float(concrete.array(bound).item()) >= largest
-        else float(bound.item())
-        for sign, bound in ((-1, low), (1, high))
-    ]
+    def bound(value: Any, absent: float) -> float:
+        number = absent if value is None else float(concrete.array(value).item())
+        # Exporters write the type's extreme for a bound that is absent.
+        largest = ml_dtypes.finfo(cells.dtype).max  # type: ignore[no-untyped-call]
+        return math.copysign(math.inf, number) if abs(number) >= largest else number
+
+    bounds = bound(low, -math.inf), bound(high, math.inf)
     return cells.map(lambda x: x.clip(*bounds))
 
 
@@ -103,7 +107,7 @@ def without(value: Any, axes: Sequence[int]) -> Any:
     return value.reshape(tuple(size for axis, size in enumerate(value.shape) if axis not in axes))
 
 
-def reduced_axes(node: Node, cells: Cells, axes: Array | None) -> tuple[int, ...]:
+def reduced_axes(node: Node, cells: Cells, axes: Array | None = None) -> tuple[int, ...]:
     everything = [] if node.attributes.get("noop_with_empty_axes") else list(range(cells.ndim))
     return normalize_axis_tuple(concrete.axes_of(node, concrete.array(axes)) or everything, cells.ndim)
 
@@ -116,18 +120,20 @@ def _reduce(node: Node, cells: Cells, axes: Array | None = None) -> Any:
     return result if node.attributes.get("keepdims", 1) else without(result, reduced)
 
 
-def _softmax(node: Node, cells: Cells) -> Cells:
-    axis = normalize_axis_index(node.attributes.get("axis", -1), cells.ndim)
+def softmax(cells: Cells, axis: int) -> Cells:
     if cells.axis is not None:
         raise Declined("takes a softmax of the tokens' rows")
     return elementwise(cells.algebra.softmax, cells, along(cells, [axis], lambda *members: cells.algebra.pool(members)))
 
 
-OPERATORS: dict[str, Callable[..., Any]] = dict.fromkeys(FORMULAS, _formula_operator) | {
+def _softmax(node: Node, cells: Cells) -> Cells:
+    return softmax(cells, normalize_axis_index(node.attributes.get("axis", -1), cells.ndim))
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(FORMULAS, _formula_operator),
+    **dict.fromkeys(("ReduceL1", "ReduceMean", "ReduceSum"), _reduce),
     "Clip": _clip,
     "LogSoftmax": lambda node, cells: _softmax(node, cells).map(lambda x: x.apply("log")),
-    "ReduceL1": _reduce,
-    "ReduceMean": _reduce,
-    "ReduceSum": _reduce,
     "Softmax": _softmax,
 }

@@ -53,7 +53,7 @@ class Chooser:
             raise Declined("compares or ranks the features of a row")
         if node.op in concrete.COMPARISONS:
             return self.compare(node, node.op, *values)
-        cells, extra = (*values, None)[:2]
+        cells, extra = values[0], values[1] if values[1:] else None
         axes: tuple[int, ...]
         if node.op in SELECTIONS:
             axes = (normalize_axis_index(node.attributes.get("axis", -1 if node.op == "TopK" else 0), cells.ndim),)

@@ -56,7 +56,7 @@ def _divide(a: Array, b: Array) -> Array:
 
 def _constant_of_shape(node: Node, shape: Array) -> Array:
     value = onnx.numpy_helper.to_array(node.attributes["value"]) if node.attributes else np.float32(0)
-    return np.broadcast_to(value.reshape(()), bounded(tuple(shape.tolist())))
+    return np.broadcast_to(np.asarray(value).reshape(()), bounded(tuple(shape.tolist())))
 
 
 def _range(_: Node, start: Array, limit: Array, delta: Array) -> Array:
@@ -68,7 +68,7 @@ def _one_hot(node: Node, indices: Array, depth: Array, values: Array) -> Array:
     count = int(depth.item())
     _held((indices.size, count))
     hot = np.where(indices < 0, indices + count, indices).astype(np.int64)[..., None] == np.arange(count)
-    return np.moveaxis(values[hot.astype(np.intp)], -1, node.attributes.get("axis", -1))
+    return np.asarray(np.moveaxis(values[hot.astype(np.intp)], -1, node.attributes.get("axis", -1)))
 
 
 def _top_k(node: Node, keys: Array, count: Array) -> tuple[Array, Array]:

@@ -47,7 +47,7 @@ def _element_positions(node: Node, cells: Cells, indices: Tensor) -> Array:
     if axis == cells.axis:
         raise Declined("picks single features out of a row")
     picks = _per_cell(cells, indices)
-    coordinates = list(np.indices(picks.shape, sparse=True))
+    coordinates: list[Array] = list(np.indices(picks.shape, sparse=True))
     coordinates[axis] = picks
     return np.asarray(np.arange(cells.codes.size).reshape(cells.codes.shape)[tuple(coordinates)])
 

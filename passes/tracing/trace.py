@@ -15,8 +15,8 @@ from moe_fuse.passes.tracing import arithmetic, choices, indexing, layout, produ
 from moe_fuse.passes.tracing.algebra import Algebra, Formula
 from moe_fuse.passes.tracing.cells import Cells, Regrouped, encode
 from moe_fuse.passes.tracing.evaluation import Constants, Evaluation, Unknown, cast_type, is_float
+from moe_fuse.passes.tracing.idioms import IDIOMS
 from moe_fuse.passes.tracing.shapes import Outline, Shapes
-from moe_fuse.passes.weights import Lazy
 
 _ON_CELLS: dict[str, Callable[..., Any]] = arithmetic.OPERATORS | products.OPERATORS
 # The inputs through which a residual or a shared expert can join the routed sum.
@@ -100,8 +100,8 @@ class Trace(Evaluation):
         op = node.op
         if op in indexing.OPERATORS:
             return indexing.OPERATORS[op](node, *inputs)
-        if op == "ReduceSum" and (factors := self._matrix_factors(node, *inputs)):
-            return products.sum_of_products(node, *factors, *inputs[1:])
+        if op in IDIOMS and (whole := IDIOMS[op](self.graph, node, self.values)) is not None:
+            return whole
         if op in _ON_CELLS:
             return _ON_CELLS[op](node, *map(layout.settled, inputs))
         if op in choices.OPERATORS:
@@ -114,15 +114,6 @@ class Trace(Evaluation):
         if op in layout.MOVES or op in layout.JOINS or op in ("Cast", "CastLike", "If"):
             return self.compute(node, inputs)
         raise Declined("is not an operation that the fused experts or router can express")
-
-    def _matrix_factors(self, node: Node, product: Any, axes: Any = None) -> list[Any]:
-        """The rows and weights whose element-wise product the node sums over the features, if it does."""
-        source = self.graph.producers.get(node.inputs[0])
-        if not source or source.op != "Mul" or not isinstance(product, Cells):
-            return []
-        factors = [self.values.get(name) for name in source.inputs]
-        has_weights = any(isinstance(factor, Lazy | np.ndarray) for factor in factors)
-        return factors if has_weights and product.axis in arithmetic.reduced_axes(node, product, axes) else []
 
     def _is_frozen_split(self, node: Node, rows: Any, sizes: Any = None) -> bool:
         """Fixed, unequal shares of rows that the routing has sorted."""
