@@ -53,6 +53,8 @@ class OnnxRuntime:
             _drop_function_bodies(proto)
         elif fused:
             self.name += " with the function bodies, no kernels"
+        if not tuned:
+            _use_exact_arithmetic(proto)
         options = _options(tuned)
         _point_at_data(options, proto, model)
         with self._reporting("load"):
@@ -61,6 +63,7 @@ class OnnxRuntime:
             )
 
     def run(self, feeds: Feed, names: Sequence[str]) -> list[Array]:
+        """With no `names`, all outputs."""
         widened = {name: array.astype(FLOAT32) if array.dtype == BFLOAT16 else array for name, array in feeds.items()}
         with self._reporting("run"):
             return list(self._session.run(names, widened))
@@ -84,6 +87,14 @@ def _options(tuned: bool) -> ort.SessionOptions:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.disable_prepacking", "1")
     return options
+
+
+def _use_exact_arithmetic(model: onnx.ModelProto) -> None:
+    """`accuracy_level` lets onnxruntime round activations to 8 bits, which would drown the differences that matter."""
+    nodes = (node for scope in walk.scopes(model) for node in scope.node if node.domain == "com.microsoft")
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
 
 
 def _drop_function_bodies(model: onnx.ModelProto) -> None:

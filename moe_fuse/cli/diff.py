@@ -1,0 +1,133 @@
+"""`moe-fuse diff`: the numeric comparison."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import moe_fuse
+from moe_fuse.choices import DEFAULT_SOC, Backend, ChipType
+from moe_fuse.cli import saving, terminal
+from moe_fuse.cli.options import CHECK_FAILED, AsJson, Fused, Original
+from moe_fuse.cli.terminal import say, say_table
+
+if TYPE_CHECKING:
+    from moe_fuse.compare.results import Diff
+
+_LISTED_OUTPUTS = 6  # a KV cache adds two outputs per layer
+_BACKENDS = "What runs FUSED: the CPU kernels, the function bodies, the Ascend emulator, or an NPU (FUSED is an .om)."
+
+
+def diff(
+    original: Original,
+    fused: Fused,
+    inputs: Annotated[
+        Path | None, typer.Option(help="An .npz with one array per input.", show_default="made up")
+    ] = None,
+    tokens: Annotated[
+        int | None, typer.Option(help="How many tokens to make up.", show_default="enough for every expert")
+    ] = None,
+    backend: Annotated[Backend, typer.Option(help=_BACKENDS)] = "cpu",
+    tolerance: Annotated[
+        float | None,
+        typer.Option(help="The relative L2 error allowed for each token.", show_default="1e-4, or 1e-2 in 16 bits"),
+    ] = None,
+    soc: Annotated[str, typer.Option(help="The chip that ascend-sim emulates.")] = DEFAULT_SOC,
+    dtype: Annotated[ChipType | None, typer.Option(help="The 16-bit type that the chip computes in.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Also write the result as one self-contained page.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare a fused model with its original on onnxruntime CPU.
+
+    Every output and every block is compared token by token. The exit status is 1 if any is past its tolerance.
+
+    Example:
+
+        moe-fuse diff model.onnx model.fused.onnx --html report.html
+    """
+    with terminal.progress() as progress:
+        if html:
+            from moe_fuse.files import open_model
+
+            models = [original] if backend == "om" else [original, fused]
+            files = [path for model in models for path in open_model(model).files]
+            saving.check_destination(html, "--html", [*files, fused, *filter(None, [inputs])])
+        result = moe_fuse.diff(
+            original,
+            fused,
+            inputs=inputs,
+            backend=backend,
+            tolerance=tolerance,
+            tokens=tokens,
+            soc=soc,
+            dtype=dtype,
+            progress=progress,
+        )
+    if html:
+        from moe_fuse.compare.page import render
+
+        saving.save_text(html, render(result))
+    if as_json:
+        terminal.say_json(result)
+    else:
+        say_diff(result)
+        if html:
+            say(f"Wrote {html}")
+    if not result["passed"]:
+        raise typer.Exit(CHECK_FAILED)
+
+
+def say_diff(result: "Diff") -> None:
+    from moe_fuse.compare.wording import explanation, percentage, rounded_up
+
+    say(f"Original: {result['reference']}")
+    say(f"Fused:    {result['backend']}")
+    say(f"Inputs:   {result['tokens']} tokens, {result['inputs']}")
+    say()
+    outputs = result["outputs"]
+    worst_first = sorted(outputs[1:], key=lambda output: (output["passed"], -output["error"]))
+    listed = outputs if len(outputs) <= _LISTED_OUTPUTS else [outputs[0], *worst_first[: _LISTED_OUTPUTS - 1]]
+    say_table(
+        ["output", "max abs", "max rel", "cosine", "top-1", "passes at", "tolerance", ""],
+        (
+            [
+                output["name"],
+                f"{output['max_abs_error']:.1e}",
+                f"{output['max_rel_error']:.1e}",
+                f"{output['cosine']:.6f}",
+                percentage(output["top1_agreement"]),
+                None if "problem" in output else rounded_up(output["error"]),
+                f"{output['tolerance']:.1e}",
+                _mark(output["passed"]),
+            ]
+            for output in listed
+        ),
+    )
+    if len(listed) < len(outputs):
+        say(f"and {len(outputs) - len(listed)} more outputs, none worse; --json lists all.")
+    say()
+    if measured := {at: block["measured"] for at, block in enumerate(result["blocks"]) if block["measured"]}:
+        say_table(
+            ["block", "error", "tolerance", "same routing", "near-tie flips", "experts reached", ""],
+            (
+                [
+                    position,
+                    f"{block['error']:.1e}",
+                    f"{block['tolerance']:.1e}",
+                    percentage(block["routing_agreement"]),
+                    block["near_tie_flips"],
+                    f"{sum(map(bool, block['tokens_per_expert']))}/{len(block['tokens_per_expert'])}",
+                    _mark(block["passed"]),
+                ]
+                for position, block in measured.items()
+            ),
+        )
+        say()
+    for note in result["notes"]:
+        say(note, "yellow")
+    verdict, style = ("PASS", "bold green") if result["passed"] else ("FAIL", "bold red")
+    say(f"{verdict}: {explanation(result)}", style)
+
+
+def _mark(passed: bool) -> str:
+    return "ok" if passed else "FAIL"

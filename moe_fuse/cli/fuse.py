@@ -1,0 +1,88 @@
+"""`moe-fuse MODEL`: the main job."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import moe_fuse
+from moe_fuse.choices import DEFAULT_SOC, Compute, WeightChoice
+from moe_fuse.cli import saving, summary, terminal
+from moe_fuse.cli.options import CHECK_FAILED, NOTHING_FUSED, Model
+from moe_fuse.cli.terminal import command_line, say
+
+if TYPE_CHECKING:
+    from moe_fuse.report import Report
+
+
+def fuse(
+    model: Model,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The fused model.", show_default="NAME.fused.onnx")
+    ] = None,
+    report: Annotated[Path | None, typer.Option(help="Also write each block's outcome to this JSON file.")] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail, and write no model, if a block is declined.")] = False,
+    weights: Annotated[
+        WeightChoice, typer.Option(help="How the experts' weights are stored; auto is lossless.")
+    ] = "auto",
+    compute: Annotated[Compute, typer.Option(help="The experts' arithmetic; bf16 and int8 are lossy.")] = "fp32",
+    portable: Annotated[
+        bool, typer.Option("--portable", help="Keep plain weights, which run faster without the kernel library.")
+    ] = False,
+) -> None:
+    """Fuse the MoE blocks of a model. This is the default command.
+
+    Each block is checked against onnxruntime CPU, and stays as it was if it disagrees. The input is never changed.
+
+    Example:
+
+        moe-fuse model.onnx
+        moe-fuse model.onnx -o small.onnx --weights int8 --report report.json
+    """
+    with terminal.progress() as progress:
+        if report:
+            from moe_fuse.files import open_model
+
+            saving.check_destination(report, "--report", [*open_model(model).files, *filter(None, [output])])
+        result = moe_fuse.fuse(
+            model, output, weights=weights, compute=compute, portable=portable, strict=strict, progress=progress
+        )
+    if report:
+        saving.save_text(report, json.dumps(result, indent=2) + "\n")
+    summary.say_report(result)
+    if result["output"] is None:
+        _refuse(model, result, strict)
+    else:
+        _say_next_steps(model, result["output"])
+
+
+def _refuse(model: Path, result: "Report", strict: bool) -> None:
+    declined = len(result["blocks"]) - summary.count_fused(result)
+    if strict and declined:
+        terminal.complain(
+            f"{declined} of {len(result['blocks'])} blocks were declined, so no model was written; "
+            "without --strict they stay as they are and any others are fused"
+        )
+        raise typer.Exit(CHECK_FAILED)
+    if result["already_fused"]:
+        say(f"{model} is already fused; no model was written. To change its options, fuse the original again.")
+    elif declined:
+        say("Nothing was fused: every block was declined for the reason above. No model was written.")
+    else:
+        say(f"No MoE block was found in {model}; no model was written. docs/recognition.md lists the known forms.")
+    raise typer.Exit(NOTHING_FUSED)
+
+
+def _say_next_steps(model: Path, output: str) -> None:
+    say(f"Wrote {output}")
+    say()
+    say("It runs on any onnxruntime, and is fast with the kernel library loaded:")
+    say("    options = onnxruntime.SessionOptions()", "cyan")
+    say("    options.register_custom_ops_library(str(moe_fuse.library_path()))", "cyan")
+    say(f"    session = onnxruntime.InferenceSession({output!r}, options)", "cyan")
+    say()
+    say("Next, compare it with the original, time it, or take it to an Ascend NPU:")
+    say(f"    {command_line('diff', model, output)}", "cyan")
+    say(f"    {command_line('bench', model, output)}", "cyan")
+    say(f"    {command_line('ascend', output, '-o', 'ascend', '--soc', DEFAULT_SOC)}", "cyan")

@@ -1,0 +1,31 @@
+"""`moe-fuse inspect`: what a run would fuse."""
+
+import moe_fuse
+from moe_fuse.cli import summary, terminal
+from moe_fuse.cli.options import AsJson, Model
+from moe_fuse.cli.terminal import command_line, say
+
+
+def inspect(model: Model, as_json: AsJson = False) -> None:
+    """List a model's MoE blocks, and why any would be declined.
+
+    It reads the graph only: it runs no numeric check and writes nothing.
+
+    Example:
+
+        moe-fuse inspect model.onnx
+    """
+    with terminal.progress() as progress:
+        report = moe_fuse.inspect(model, progress=progress)
+    if as_json:
+        terminal.say_json(report)
+        return
+    summary.say_report(report)
+    if report["already_fused"]:
+        say(f"{model} is already fused.")
+    if fusable := summary.count_fused(report):
+        say(f"{fusable} of {len(report['blocks'])} MoE blocks can be fused. Next: {command_line(model)}")
+    elif report["blocks"]:
+        say("No block can be fused.")
+    elif not report["already_fused"]:
+        say(f"No MoE block was found in {model}. docs/recognition.md lists the known forms.")

@@ -1,0 +1,68 @@
+"""The blocks of a report, for the terminal."""
+
+import itertools
+from typing import TYPE_CHECKING
+
+from rich.filesize import decimal
+
+from moe_fuse.cli.terminal import say, say_table
+
+if TYPE_CHECKING:
+    from moe_fuse.report import BlockReport, Report
+
+
+def say_report(report: "Report") -> None:
+    """A table in which like blocks share a row, then the reasons and notes, then the sizes."""
+    blocks = report["blocks"]
+    if not blocks:
+        return
+    checked = any("error" in block for block in blocks)
+    rows = []
+    # A lossy block's error matters, so it gets a row of its own.
+    kinds = [(*_kind(block), at if block.get("lossy") else None) for at, block in enumerate(blocks)]
+    for (status, description, weights, _), run in itertools.groupby(range(len(blocks)), kinds.__getitem__):
+        positions = list(run)
+        errors = [blocks[at]["error"] for at in positions if "error" in blocks[at]]
+        measured = [weights, f"{max(errors):.1e}" if errors else None] if checked else []
+        rows.append([_ranges(positions), status, description, *measured])
+    say_table(["block", "status", "structure", *(["weights", "error"] if checked else [])], rows)
+    say()
+    if remarks := _remarks(blocks):
+        for line in remarks:
+            say(line, "yellow")
+        say()
+    if "after" in report:
+        before, after = report["before"], report["after"]
+        say(
+            f"Fused {count_fused(report)} of {len(blocks)} MoE blocks: {before['nodes']:,} -> {after['nodes']:,} nodes, "
+            f"{decimal(before['bytes'])} -> {decimal(after['bytes'])}.",
+            "bold green",
+        )
+
+
+def count_fused(report: "Report") -> int:
+    return sum(block["status"] != "declined" for block in report["blocks"])
+
+
+def _kind(block: "BlockReport") -> tuple[str, str | None, str | None]:
+    size = f"{block['experts']} experts, top {block['top_k']}" if block["experts"] and block["top_k"] else None
+    weights = f"{block.get('weights')} (lossy)" if block.get("lossy") else block.get("weights")
+    return block["status"], block.get("description", size), weights
+
+
+def _remarks(blocks: list["BlockReport"]) -> list[str]:
+    """Each distinct reason or note once, with the first node that it applies to."""
+    positions: dict[str, list[int]] = {}
+    for position, block in enumerate(blocks):
+        for remark in filter(None, [block.get("reason"), *block.get("notes", [])]):
+            positions.setdefault(remark, []).append(position)
+    return [
+        f"Block {_ranges(where)}, {'first ' if where[1:] else ''}at node {blocks[where[0]]['node']}: {remark}"
+        for remark, where in positions.items()
+    ]
+
+
+def _ranges(positions: list[int]) -> str:
+    """[0, 1, 2, 5] as "0-2, 5"."""
+    runs = ([at for _, at in run] for _, run in itertools.groupby(enumerate(positions), lambda pair: pair[1] - pair[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)

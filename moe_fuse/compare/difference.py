@@ -1,0 +1,142 @@
+"""`diff`: the original on onnxruntime CPU against the fused model, on one of the back ends."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from copy import deepcopy
+from os import PathLike
+from pathlib import Path
+from typing import get_args
+
+from moe_fuse.choices import DEFAULT_SOC, Backend, ChipType
+from moe_fuse.compare.comparison import Comparison
+from moe_fuse.compare.probes import add_switches
+from moe_fuse.compare.recording import GivenInputs, Recording
+from moe_fuse.compare.results import BlockDiff, Diff, ModelSize
+from moe_fuse.compare.runners import OnnxRuntime, Runner, has_fused_nodes
+from moe_fuse.compare.signature import check_same_interface
+from moe_fuse.errors import MoeFuseError
+from moe_fuse.files import ModelFile, open_model
+from moe_fuse.passes.functions import all_nodes
+from moe_fuse.report import FORMAT, Progress, silent
+
+StrPath = str | PathLike[str]
+
+
+def diff(
+    original: StrPath,
+    fused: StrPath,
+    *,
+    inputs: GivenInputs | None = None,
+    backend: Backend = "cpu",
+    tolerance: float | None = None,
+    tokens: int | None = None,
+    soc: str = DEFAULT_SOC,
+    dtype: ChipType | None = None,
+    progress: Progress = silent,
+) -> Diff:
+    """Compares the two models token by token. A difference raises nothing: look at the result's `passed`.
+
+    `inputs` is an .npz file or a mapping of arrays. Without it they are made up: `tokens` tokens, or by default enough
+    to reach every expert. `soc` and `dtype` describe the chip for the Ascend back ends.
+    """
+    _check_options(backend, tolerance, tokens, inputs, dtype)
+    if backend == "om":
+        from moe_fuse.ascend.backends import om_runner
+
+        recording = Recording(open_model(original), None)
+        runner = om_runner(Path(fused), recording.original)
+        recording.record(inputs, tokens, progress)
+        size = ModelSize(path=str(fused), nodes=0, bytes=Path(fused).stat().st_size)
+    else:
+        source, target = open_pair(original, fused)
+        recording = Recording(source, target)
+        recording.record(inputs, tokens, progress)
+        progress("Opening the fused model", 0, 0)
+        runner = _open_runner(with_switches(target, recording), backend, soc, dtype)
+        size = _size(target)
+
+    comparison = Comparison(recording, tolerance, half=dtype is not None)
+    comparison.run(runner, progress)
+    blocks = comparison.blocks()
+    failed = (
+        position for position, block in enumerate(blocks) if block["measured"] and not block["measured"]["passed"]
+    )
+    return Diff(
+        format=FORMAT,
+        passed=comparison.passed(),
+        original=_size(recording.original),
+        fused=size,
+        reference=recording.runner_name,
+        backend=runner.name,
+        inputs="made-up" if inputs is None else "given",
+        tokens=recording.tokens,
+        outputs=comparison.outputs(),
+        blocks=blocks,
+        first_departure=next(failed, None),
+        notes=[*recording.notes, *comparison.notes(), *_blind_spots(blocks, backend)],
+    )
+
+
+def open_pair(original: StrPath, fused: StrPath) -> tuple[ModelFile, ModelFile]:
+    if Path(fused).suffix == ".om":
+        raise MoeFuseError(f"{fused} is compiled for an NPU; compare it with `moe-fuse diff --backend om`")
+    source, target = open_model(original), open_model(fused)
+    if not has_fused_nodes(target.proto):
+        swapped = has_fused_nodes(source.proto)
+        advice = "name the original first" if swapped else "name the file that `moe-fuse MODEL` wrote"
+        raise MoeFuseError(f"{target.path} has no fused nodes; {advice}")
+    check_same_interface(source, target)
+    return source, target
+
+
+def with_switches(fused: ModelFile, recording: Recording) -> ModelFile:
+    """A copy in which the recorded blocks can be watched."""
+    proto, expected = deepcopy(fused.proto), recording.batches[0].expected
+    add_switches(proto, {probe: expected[probe.output].dtype for probe in recording.probes.values()})
+    return dataclasses.replace(fused, proto=proto)
+
+
+def _check_options(
+    backend: Backend, tolerance: float | None, tokens: int | None, inputs: GivenInputs | None, dtype: ChipType | None
+) -> None:
+    if backend not in get_args(Backend):
+        raise MoeFuseError(f"there is no back end {backend!r}; choose one of {', '.join(get_args(Backend))}")
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise MoeFuseError(f"--tolerance {tolerance} is no error bound; give one such as 1e-3")
+    if tokens is not None and (tokens < 1 or inputs is not None):
+        raise MoeFuseError("--tokens says how many tokens to make up; give 1 or more, and no --inputs")
+    if dtype is not None and backend in ("cpu", "portable"):
+        raise MoeFuseError("--dtype is for the Ascend back ends; leave it out, or add --backend ascend-sim")
+
+
+def _open_runner(model: ModelFile, backend: Backend, soc: str, dtype: ChipType | None) -> Runner:
+    if backend != "ascend-sim":
+        return OnnxRuntime(model, kernels=backend == "cpu")
+    from moe_fuse.ascend.backends import sim_runner
+
+    return sim_runner(model, soc=soc, dtype=dtype)
+
+
+def _size(model: ModelFile) -> ModelSize:
+    nodes = sum(1 for _ in all_nodes(model.proto.graph))
+    return ModelSize(path=str(model.path), nodes=nodes, bytes=model.size)
+
+
+def _blind_spots(blocks: list[BlockDiff], backend: Backend) -> Iterator[str]:
+    """What a pass does not vouch for."""
+    unseen = sum(block["report"]["status"] != "declined" and not block["measured"] for block in blocks)
+    if not blocks:
+        cause = "An .om file shows only its outputs" if backend == "om" else "The model has no record of its blocks"
+        yield f"{cause}, so blocks are not compared one by one and near-tie flips count as errors."
+    elif unseen:
+        yield (
+            f"{unseen} fused block(s) lie in a function or a branch, or were edited after fusing. They are compared only "
+            "through the outputs, where near-tie flips count as errors."
+        )
+    counts = [count for block in blocks if block["measured"] for count in block["measured"]["tokens_per_expert"]]
+    if 0 in counts:
+        yield (
+            f"{counts.count(0)} of {len(counts)} experts got no token and were not compared; "
+            "raise --tokens, or give other --inputs."
+        )

@@ -1,0 +1,62 @@
+"""Compares one output of the two models over several batches."""
+
+import math
+
+import numpy as np
+
+from moe_fuse.arrays import Array
+from moe_fuse.compare.measures import finite_parts, row_products, token_errors, worst
+from moe_fuse.compare.results import OutputDiff, OutputErrors
+
+
+class OutputTally:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.undefined = 0  # rows where the original holds NaN
+        self.rows = 0  # those that were compared
+        self._problem: str | None = None
+        self._error = self._largest_difference = self._largest_value = 0.0
+        self._products = np.zeros(3)  # expected·actual, expected·expected, actual·actual
+        self._same_top = 0
+
+    def add(self, expected: Array, actual: Array) -> None:
+        if expected.shape != actual.shape:
+            self._problem = f"its shape is {list(actual.shape)}, and the original's is {list(expected.shape)}"
+            return
+        if not expected.size:
+            return
+        errors = token_errors(expected, actual)
+        self.undefined += int(np.isnan(errors).sum())
+        if np.isinf(errors).any():
+            self._problem = "it holds NaN or infinity where the original does not, or the other way round"
+        elif expected.dtype.kind in "biu" and (expected != actual).any():
+            self._problem = "its integers differ from the original's"
+        self._error = max(self._error, worst(errors))
+        finite = np.isfinite(errors)
+        if finite.any():
+            self._add_rows(*(rows[finite] for rows in finite_parts(expected, actual)))
+
+    def _add_rows(self, expected: Array, actual: Array) -> None:
+        self.rows += len(expected)
+        self._largest_difference = max(self._largest_difference, float(np.abs(actual - expected).max()))
+        self._largest_value = max(self._largest_value, float(np.abs(expected).max()))
+        pairs = (expected, actual), (expected, expected), (actual, actual)
+        self._products += [row_products(*pair).sum() for pair in pairs]
+        self._same_top += int((expected.argmax(1) == actual.argmax(1)).sum())
+
+    def errors(self) -> OutputErrors:
+        cross, *squares = map(float, self._products)
+        return OutputErrors(
+            error=self._error,
+            max_abs_error=self._largest_difference,
+            max_rel_error=self._largest_difference / (self._largest_value or 1),
+            cosine=cross / math.prod(map(math.sqrt, squares)) if all(squares) else float(not any(squares)),
+            top1_agreement=self._same_top / self.rows if "logits" in self.name.lower() and self.rows else None,
+        )
+
+    def judge(self, tolerance: float) -> OutputDiff:
+        passed = self._problem is None and self._error <= tolerance
+        result = OutputDiff(name=self.name, passed=passed, tolerance=tolerance, **self.errors())
+        if self._problem:
+            result["problem"] = self._problem
+        return result
