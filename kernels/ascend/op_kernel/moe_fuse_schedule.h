@@ -3,14 +3,15 @@
 // An expert's rows are cut into panels, and a panel into strips of 16 columns. A low panel takes as long as its weights
 // take to arrive and a high one as long as its arithmetic, so no single cost is right for both. Panels of like height
 // therefore form a class, and every core gets an equal, contiguous share of every class. A busy expert spreads over
-// many cores, light ones share a core, and no core is more than a strip per class from the mean.
+// many cores, light ones share a core, and no core's cost is more than a strip per class from the mean.
 #pragma once
 
 #include "moe_fuse_common.h"
 
 namespace moe_fuse {
 
-constexpr uint32_t kStripColumns = 16;
+constexpr uint32_t kCubeSide = 16;
+constexpr uint32_t kStripColumns = kCubeSide;
 
 struct Panel {
   uint32_t expert;
@@ -52,7 +53,6 @@ class Panels {
 
 class Schedule {
  public:
-  // A strip costs its panel's height.
   __aicore__ inline Schedule(Panels panels, uint32_t strips) : strips_(strips) {
     int64_t costs[kClasses] = {};
     for (Panel panel; panels.Next(panel);) {
@@ -87,10 +87,15 @@ class Schedule {
     return 63 - ScalarCountLeadingZero(2 * panel.Height() - 1);
   }
 
-  __aicore__ inline uint32_t Cost(const Panel& panel) const { return panel.Height() * strips_; }
+  // The cube works on 16 rows at a time. Counting a strip's rows both so and as they are keeps both totals even.
+  __aicore__ inline uint32_t StripCost(const Panel& panel) const {
+    return panel.Height() + RoundUp(panel.Height(), kCubeSide);
+  }
+
+  __aicore__ inline uint32_t Cost(const Panel& panel) const { return StripCost(panel) * strips_; }
 
   __aicore__ inline uint32_t StripsBefore(int64_t cost, const Panel& panel) const {
-    return DivideUp(Confine(cost, 0, Cost(panel)), panel.Height());
+    return DivideUp(Confine(cost, 0, Cost(panel)), StripCost(panel));
   }
 
   uint32_t strips_;
