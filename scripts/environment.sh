@@ -5,8 +5,11 @@ venv=${MOE_FUSE_VENV:-.venv}
 [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"
 source "$venv/bin/activate"
 
-# Installs this checkout with the given extras. The Python code is used in place; the C++ is rebuilt where it changed.
+# The objects are kept, so a later install compiles only the C++ that changed.
+export SKBUILD_BUILD_DIR=$VIRTUAL_ENV/build
+
+# Installs this checkout with the given extras. The Python code is used in place.
 install_project() {
   echo "Building and installing moe-fuse in $venv ..." >&2
-  pip install --quiet --config-settings=build-dir="$VIRTUAL_ENV/build" --editable ".${1:+[$1]}"
+  pip install --quiet --no-compile --editable ".${1:+[$1]}"
 }

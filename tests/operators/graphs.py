@@ -6,7 +6,7 @@ import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 from moe_fuse.arrays import BFLOAT16, FLOAT32
-from moe_fuse.operators import bodies
+from moe_fuse.operators import bodies, storage
 from moe_fuse.operators.builder import Builder
 
 
@@ -20,6 +20,21 @@ def model_of(builder, inputs, outputs, constants=None):
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", builder.opset)], ir_version=7)
     bodies.attach(model, builder.functions.values())
     return model
+
+
+def with_zero_points(matrix, bits):
+    """Random codes of the shape of `matrix`, in blocks of 32, with scales drawn from it."""
+    rng, scales = np.random.default_rng(0), matrix[:, ::32] / 2**bits
+    codes, zero_points = (rng.integers(0, 2**bits, like.shape, np.uint8) for like in (matrix, scales))
+    return storage.Quantised(codes, scales, zero_points, bits, 32)
+
+
+def pack(chosen, matrices):
+    """A node's weight inputs by name, and the plain matrices that they stand for."""
+    experts = [chosen.pack(matrix) for matrix in matrices]
+    parts = zip(storage.Packed._fields, zip(*experts, strict=True), strict=True)
+    packed = {name: np.stack(slices) for name, slices in parts if slices[0] is not None}
+    return packed, [storage.unpack(chosen.op, expert) for expert in experts]
 
 
 def stock_session(model):

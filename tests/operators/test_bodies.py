@@ -11,7 +11,7 @@ from moe_fuse.files.compatibility import newest_opset
 from moe_fuse.operators import reference, storage
 from moe_fuse.operators.bodies import OLDEST_OPSET
 from moe_fuse.operators.definitions import GroupedMatmul, MoECombine, MoEDispatch, MoERouter
-from tests.operators.graphs import run_body
+from tests.operators.graphs import pack, run_body, with_zero_points
 
 EXPERTS, K, HIDDEN, WIDTH = 12, 3, 70, 19
 TOKEN_COUNTS = (0, 1, 9)
@@ -110,12 +110,6 @@ def test_matmul_gathers_scales_and_adds_bias(opset):
         check_matmul(op, opset, draw(1, tokens, HIDDEN, dtype=dtype), {"weights": weights}, weights, **inputs)
 
 
-def with_zero_points(matrix, bits):
-    rng = np.random.default_rng(0)
-    codes, zero_points = (rng.integers(0, 2**bits, (len(matrix), columns), np.uint8) for columns in (HIDDEN, 3))
-    return storage.Quantised(codes, matrix[:, :3] / 2**bits, zero_points, bits, 32)
-
-
 def test_matmul_layouts(opset):
     plain = GroupedMatmul(HIDDEN, WIDTH, k=K, gated=opset % 2)
     floats = list(draw(0, EXPERTS, plain.weight_rows, HIDDEN) / 8)
@@ -124,10 +118,7 @@ def test_matmul_layouts(opset):
     order, _, offsets = plan_for(5)
     for matrices, choice in cases:
         chosen = storage.choose_storage(plain, matrices, choice, "fp32", portable=False)
-        experts = [chosen.pack(matrix) for matrix in matrices]
-        parts = zip(storage.Packed._fields, zip(*experts, strict=True), strict=True)
-        packed = {name: np.stack(slices) for name, slices in parts if slices[0] is not None}
-        values = [storage.unpack(chosen.op, expert) for expert in experts]
+        packed, values = pack(chosen, matrices)
         op = replace(chosen.op, compute="int8") if chosen.op.bits else chosen.op  # a body always computes in float32
         check_matmul(op, opset, draw(1, 5, HIDDEN), packed, values, offsets=offsets, order=order)
 
