@@ -1,0 +1,1 @@
+"""Takes a fused model to Huawei's Ascend NPUs, as described in docs/ascend.md."""

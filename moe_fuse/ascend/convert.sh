@@ -1,0 +1,141 @@
+#!/usr/bin/env bash
+# Turns model.atc.onnx into an .om: builds the operators in ops/, installs them in opp/ and runs ATC.
+# It needs the CANN toolkit and nothing else:
+#
+#   source /usr/local/Ascend/ascend-toolkit/set_env.sh
+#   bash convert.sh [MORE_ATC_FLAGS]
+#
+# Exit status: 0 done, 1 a step failed, 2 a tool is missing.
+set -euo pipefail
+shopt -s nullglob
+
+soc=@SOC@
+operators=(@OPERATORS@)
+atc_flags=(
+  @ATC_FLAGS@
+)
+
+fail() {
+  printf '%s\n' "$2" >&2
+  exit "$1"
+}
+
+require_cann() {
+  local remedy="source CANN's set_env.sh, or copy $PWD to a host with CANN, and run convert.sh in it"
+  [[ -d ${ASCEND_HOME_PATH:-} ]] || fail 2 "CANN was not found: ASCEND_HOME_PATH names no folder; $remedy"
+  for tool in atc msopgen; do
+    command -v "$tool" >/dev/null || fail 2 "CANN was not found: $tool is not on PATH; $remedy"
+  done
+}
+
+# Runs a command with its output in build.log. The first argument says what to do if it fails.
+build_step() {
+  "${@:2}" >>"$here/build.log" 2>&1 </dev/null || fail 1 "$1; the log is $here/build.log"
+}
+
+build_operators() {
+  # msopgen refuses links, non-ASCII paths and files that others may write; CANN's scripts split paths at spaces.
+  scratch=$(realpath "$(mktemp -d)")
+  trap 'rm -rf "$scratch"' EXIT
+  rm -rf opp build.log
+  cp -r ops "$scratch/ops"
+  chmod -R go-w "$scratch"
+  cd "$scratch"
+
+  local mode=0 # 0 makes the project, 1 adds to it
+  for operator in "${operators[@]}"; do
+    build_step "msopgen could not generate $operator: check that CANN is 8.1 or later and its Python packages import" \
+      msopgen gen -i "$scratch/ops/operators.json" -f onnx -c "ai_core-$soc" -lan cpp -op "$operator" -m "$mode" \
+      -out "$scratch/project"
+    mode=1
+  done
+  cp -rf ops/op_host ops/op_kernel ops/framework project
+
+  cd project
+  local advice="check that cmake, make and g++ are installed, and report a compiler error with the CANN version"
+  build_step "the operators did not build: $advice" bash build.sh
+  # build.sh can report success after a failed step.
+  local installers=(build_out/custom_opp_*.run)
+  ((${#installers[@]})) || fail 1 "the build made no operator package: $advice; the log is $here/build.log"
+  build_step "the operator package did not install" bash "${installers[0]}" --install-path="$scratch/opp"
+
+  cd "$here"
+  cp -a "$scratch/opp" opp
+  # The installer's own file names the temporary folder.
+  rm -f opp/vendors/*/bin/set_env.bash
+  cat >opp/set_env.bash <<'EOF'
+for vendor in "$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)"/vendors/*/; do
+  export ASCEND_CUSTOM_OPP_PATH=${vendor%/}${ASCEND_CUSTOM_OPP_PATH:+:$ASCEND_CUSTOM_OPP_PATH}
+done
+EOF
+}
+
+# Everything that the installed operators depend on.
+build_inputs() {
+  printf '%s\n' "$soc" "$(uname -m)" "$(realpath "$ASCEND_HOME_PATH")"
+  find ops -type f -exec cksum {} + | LC_ALL=C sort
+}
+
+advice_for() {
+  case $1 in
+    E16005) echo "This ATC takes one opset import only; use the model.atc.onnx that moe-fuse wrote, unedited" ;;
+    E16002 | E19010 | E13010 | EZ9010)
+      if [[ $2 == *MoeFuse* ]]; then
+        echo "ATC did not load the plugins in opp/; delete that folder to rebuild it, and read build.log"
+      else
+        echo "This CANN cannot parse the operator at this opset; export at a lower opset, or use a newer CANN"
+      fi
+      ;;
+    E10501 | EZ0501) echo "The operator has no prototype; install CANN's operator package for $soc, and rebuild opp/" ;;
+    EZ3002 | EZ3003) echo "No kernel takes the operator's types; try --dtype fp16, or install CANN's kernels for $soc" ;;
+    E40021) echo "A kernel did not compile; run again with --log=debug, and report it if its name starts with MoeFuse" ;;
+    E10002 | E10016 | E1003[156] | E1004[06]) echo "ATC refused the shapes; check --input-shape and --dynamic-dims" ;;
+    E10001) echo "ATC refused a flag's value; compare it with atc --help" ;;
+    E19022) echo "The model does not fit in memory; use --dtype fp16 or bf16, or smaller shapes" ;;
+    EC0010 | E40002) echo "ATC cannot use this Python; install the packages that CANN's guide lists for python3" ;;
+  esac
+}
+
+# ATC prints a chain of coded messages. The first one that we know is the most useful.
+explain_atc_failure() {
+  local line advice first=""
+  while IFS= read -r line; do
+    [[ $line =~ (^|[^[:alnum:]])(E[0-9A-Z][0-9]{4})([^0-9]|$) ]] || continue
+    advice=$(advice_for "${BASH_REMATCH[2]}" "$line")
+    if [[ -n $advice ]]; then
+      echo "${line%.}. $advice"
+      return
+    fi
+    first=${first:-${line%.}}
+  done < <(LC_ALL=C tr -d '\000-\011\013-\037' <atc.log)
+  echo "${first:-it gave no error code}. Run again with --log=debug among ATC's flags"
+}
+
+run_atc() {
+  rm -f model.om model_*_*.om
+  if ! atc "${atc_flags[@]}" "$@" >atc.log 2>&1 </dev/null; then
+    rm -f model.om model_*_*.om
+    fail 1 "ATC failed: $(explain_atc_failure); the log is $here/atc.log"
+  fi
+  # ATC adds the host's system and architecture to the name when shapes are ranged.
+  for om in model.om model_*_*.om; do
+    if [[ -f $om ]]; then
+      printf '%s\n' "$here/$om"
+      return
+    fi
+  done
+  fail 1 "ATC reported success but wrote no .om; check the flags that were passed to it; the log is $here/atc.log"
+}
+
+cd "$(dirname "${BASH_SOURCE[0]}")"
+here=$PWD
+umask 022
+require_cann
+if ! build_inputs | cmp -s - opp/built-from; then
+  echo "== Building the operators"
+  build_operators
+  build_inputs >opp/built-from
+fi
+source opp/set_env.bash
+echo "== Running ATC"
+run_atc "$@"

@@ -1,0 +1,48 @@
+"""Builds ATC's command line, and runs the script that builds the operators and calls ATC."""
+
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from moe_fuse.ascend.folder import MODEL, SCRIPT
+from moe_fuse.ascend.shapes import Shapes
+from moe_fuse.errors import CheckError, MoeFuseError
+from moe_fuse.report import Progress
+
+_ONNX = 5  # in ATC's numbering of frameworks
+_OURS = {
+    "model": "name the model before the options",
+    "framework": "leave it out",
+    "output": "use -o",
+    "soc_version": "use --soc",
+    "input_shape": "use --input-shape",
+    "dynamic_dims": "use --dynamic-dims",
+}
+
+
+def atc_flags(soc: str, shapes: Shapes, passed: Sequence[str]) -> list[str]:
+    """The paths are relative to the output folder: ATC allows few characters in them."""
+    given = {flag.lstrip("-").partition("=")[0] for flag in passed if flag.startswith("-")}
+    for name in sorted(given & _OURS.keys()):
+        raise MoeFuseError(f"moe-fuse sets ATC's --{name} itself; {_OURS[name]}")
+    flags = [f"--framework={_ONNX}", f"--model={MODEL}", "--output=model", f"--soc_version={soc}", *shapes.atc_flags()]
+    if "input_format" not in given:
+        flags.append("--input_format=ND")
+    # ATC's default would run every node, the router too, in float16. It refuses two precision flags.
+    if given.isdisjoint(("precision_mode", "precision_mode_v2")):
+        flags.append("--precision_mode_v2=origin")
+    return [*flags, *passed]
+
+
+def finish(folder: Path, progress: Progress) -> Path:
+    """Returns the .om. The script prints each stage as it begins and then the .om's path, or one line of error."""
+    command = ["bash", str(folder.absolute() / SCRIPT)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace") as script:
+        last = f"{SCRIPT} was stopped; run it again"
+        for line in script.stdout or ():
+            last = line.rstrip("\n")
+            if last.startswith("== "):
+                progress(last.removeprefix("== "), 0, 0)
+    if script.returncode:
+        raise (MoeFuseError if script.returncode == MoeFuseError.exit_status else CheckError)(last)
+    return folder / Path(last).name

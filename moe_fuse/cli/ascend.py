@@ -1,0 +1,106 @@
+"""`moe-fuse ascend`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from moe_fuse.choices import ChipType
+from moe_fuse.cli import terminal
+from moe_fuse.cli.options import Model
+
+if TYPE_CHECKING:
+    from moe_fuse.ascend.conversion import Conversion
+    from moe_fuse.ascend.preflight import Problem
+
+
+def ascend(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to fill.")],
+    soc: Annotated[str, typer.Option(help="The chip: `Ascend` plus the name that `npu-smi info` prints.")],
+    atc_flags: Annotated[list[str] | None, typer.Argument(metavar="[-- ATC_FLAGS]", help="Passed to ATC.")] = None,
+    emit_only: Annotated[bool, typer.Option("--emit-only", help="Leave building and ATC to DIR/convert.sh.")] = False,
+    dtype: Annotated[
+        ChipType | None,
+        typer.Option(help="Convert a float32 model's weights and products. Routing stays in float32."),
+    ] = None,
+    input_shape: Annotated[
+        str | None, typer.Option(help="As for ATC: `ids:1,128`, a range `ids:1,1~512`, or -1 for any size.")
+    ] = None,
+    dynamic_dims: Annotated[
+        str | None, typer.Option(help="As for ATC: the sizes to compile for each -1, such as `1;128;512`.")
+    ] = None,
+    allow_op: Annotated[
+        list[str] | None, typer.Option(metavar="TYPE", help="An operator for which your CANN has a plugin. Repeatable.")
+    ] = None,
+    check: Annotated[bool, typer.Option(help="Run the lowered model beside the fused one, on the CPU.")] = True,
+) -> None:
+    """Converts an original or fused model to an .om for an Ascend Atlas A2, with our kernels for its MoE blocks.
+
+    Writes DIR/model.atc.onnx, the operators in DIR/ops and DIR/convert.sh. That script builds the operators and runs
+    ATC, here or on any host with CANN.
+
+    Example:
+
+        moe-fuse ascend model.onnx -o out --soc Ascend910B3 --dtype fp16 --input-shape input_ids:1,128
+        moe-fuse ascend model.onnx -o out --soc Ascend910B3 --emit-only -- --log=info
+    """
+    from moe_fuse.ascend import conversion, driver, folder, preflight
+
+    try:
+        with terminal.progress() as progress:
+            result = conversion.emit(
+                model,
+                output,
+                soc=soc,
+                dtype=dtype,
+                input_shape=input_shape,
+                dynamic_dims=dynamic_dims,
+                atc_flags=atc_flags or (),
+                allowed_operators=allow_op or (),
+                checked=check,
+                progress=progress,
+            )
+    except preflight.PreflightError as error:
+        _say_problems(error.problems)
+        raise
+    _say_conversion(result)
+    terminal.say(f"Wrote {output / folder.MODEL}, {output / 'ops'} and {output / folder.SCRIPT}.")
+    if emit_only:
+        terminal.say(f"Next: copy {output} to a host with CANN, and run `bash {folder.SCRIPT}` in it.")
+        return
+    with terminal.progress() as progress:
+        offline_model = driver.finish(output, progress)
+    terminal.say(f"Wrote {offline_model}.", "green")
+    options = ["--backend", "om", *(["--dtype", dtype] if dtype else [])]
+    terminal.say(f"Next, on the NPU: {terminal.command_line('diff', model, offline_model, *options)}")
+
+
+def _say_problems(problems: Sequence["Problem"]) -> None:
+    """One row for each kind, since a model repeats a fault in every layer. A single kind is left to the error line."""
+    counts = Counter(problem.reason for problem in problems)
+    if len(counts) > 1:
+        first = {problem.reason: problem for problem in reversed(problems)}
+        rows = [(reason, count, first[reason].culprit, first[reason].advice) for reason, count in counts.items()]
+        terminal.say_table(["problem", "count", "first at", "what to do"], rows)
+
+
+def _say_conversion(result: "Conversion") -> None:
+    declined = [block for block in result.blocks if block["status"] == "declined"]
+    terminal.say(f"MoE blocks on the Ascend kernels: {len(result.blocks) - len(declined)} of {len(result.blocks)}.")
+    for block in declined:
+        terminal.say(f"Left as it was, at node {block['node']!r}: {block['reason']}", "yellow")
+    for note in result.notes:
+        terminal.say(note)
+    terminal.say(f"The preflight passed, for {result.soc} and {result.shapes.kind} shapes.")
+    if not (found := result.agreement):
+        terminal.say("The lowered model's outputs were not checked.", "yellow")
+    elif found["exact"]:
+        terminal.say(f"On onnxruntime CPU the outputs equal the fused model's: worst token {found['worst_error']:.1e}.")
+    else:
+        terminal.say(
+            f"Error in 16 bits, on onnxruntime CPU with made-up inputs: median token {found['median_error']:.1e}, "
+            f"worst {found['worst_error']:.1e}; {found['rerouted']:.1%} of routing decisions changed."
+        )
