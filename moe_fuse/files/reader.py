@@ -1,7 +1,9 @@
 """Opens a model without loading its external data, or says why it cannot be used."""
 
+import itertools
 import os
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -61,6 +63,8 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
 
 def _open(path: Path) -> ModelFile:
     proto = _parse(path)
+    for scope in walk.scopes(proto):
+        _number_repeated_names(scope)
     external = []
     ends: dict[str, int] = defaultdict(int)
     for tensor, _ in walk.tensors(proto):
@@ -91,3 +95,14 @@ def _parse(path: Path) -> onnx.ModelProto:
     if not proto.HasField("graph") or not proto.opset_import:
         raise MoeFuseError(f"{fault}: it lacks a graph or an opset; export or download it again")
     return proto
+
+
+def _number_repeated_names(scope: walk.Scope) -> None:
+    """onnxruntime refuses two nodes of one name, and a report could not tell them apart."""
+    taken = {node.name for node in scope.node}
+    numbers: dict[str, Iterator[int]] = {}
+    for node in scope.node:
+        if (name := node.name) in numbers:
+            node.name = next(new for number in numbers[name] if (new := f"{name}#{number}") not in taken)
+        elif name:
+            numbers[name] = itertools.count(2)
