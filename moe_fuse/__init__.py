@@ -13,6 +13,7 @@ from moe_fuse.errors import CheckError, MoeFuseError
 if TYPE_CHECKING:
     from moe_fuse.compare.benchmark import bench
     from moe_fuse.compare.difference import diff
+    from moe_fuse.compare.page import html_report
     from moe_fuse.fusion import fuse, inspect
     from moe_fuse.runtime import library_path, session, session_options
 
@@ -22,6 +23,7 @@ __all__ = [
     "bench",
     "diff",
     "fuse",
+    "html_report",
     "inspect",
     "library_path",
     "session",
@@ -33,6 +35,7 @@ _HOMES = {
     "bench": "compare.benchmark",
     "diff": "compare.difference",
     "fuse": "fusion",
+    "html_report": "compare.page",
     "inspect": "fusion",
     "library_path": "runtime",
     "session": "runtime",

@@ -2,10 +2,12 @@
 
 import difflib
 import functools
-import importlib.util
+import importlib
+import io
 import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
+from inspect import cleandoc
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -21,13 +23,15 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    rich_markup_mode="markdown",
-    context_settings={"help_option_names": ["-h", "--help"]},
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs one command and exits with its status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal's encoding lacks
     words = list(sys.argv[1:] if arguments is None else arguments)
     app(["fuse", *words] if words and _starts_default_command(words[0]) else words, prog_name="moe-fuse")
 
@@ -55,8 +59,8 @@ def _overview(
 
     Exit status: 0 done, 1 a check failed, 2 bad usage or input, 3 nothing was fused.
 
+    \b
     Example:
-
         moe-fuse model.onnx
         moe-fuse diff model.onnx model.fused.onnx
     """
@@ -86,6 +90,12 @@ def _stop(message: str, status: int) -> NoReturn:
     raise typer.Exit(status)
 
 
+def _register(command: Callable[..., None]) -> None:
+    """The docstring is the help. A line of \\b keeps the example that follows from being re-wrapped."""
+    description, _, example = cleandoc(command.__doc__ or "").partition("Example:\n\n")
+    summary = description.partition(".\n")[0].partition(". ")[0]
+    app.command(help=f"{description}\b\nExample:\n{example}", short_help=f"{summary}.")(_with_one_line_errors(command))
+
+
 for _name in COMMANDS:
-    if importlib.util.find_spec(f"{__name__}.{_name}"):
-        app.command()(_with_one_line_errors(getattr(importlib.import_module(f"{__name__}.{_name}"), _name)))
+    _register(getattr(importlib.import_module(f"{__name__}.{_name}"), _name))

@@ -10,11 +10,11 @@ from moe_fuse.choices import DEFAULT_SOC, Backend, ChipType
 from moe_fuse.cli import saving, terminal
 from moe_fuse.cli.options import CHECK_FAILED, AsJson, Fused, Original
 from moe_fuse.cli.terminal import say, say_table
+from moe_fuse.compare.wording import by_interest, explanation, percentage, rounded_up
 
 if TYPE_CHECKING:
     from moe_fuse.compare.results import Diff
 
-_LISTED_OUTPUTS = 6  # a KV cache adds two outputs per layer
 _BACKENDS = "What runs FUSED: the CPU kernels, the function bodies, the Ascend emulator, or an NPU (FUSED is an .om)."
 
 
@@ -64,9 +64,7 @@ def diff(
             progress=progress,
         )
     if html:
-        from moe_fuse.compare.page import render
-
-        saving.save_text(html, render(result))
+        saving.save_text(html, moe_fuse.html_report(result))
     if as_json:
         terminal.say_json(result)
     else:
@@ -78,15 +76,11 @@ def diff(
 
 
 def say_diff(result: "Diff") -> None:
-    from moe_fuse.compare.wording import explanation, percentage, rounded_up
-
     say(f"Original: {result['reference']}")
     say(f"Fused:    {result['backend']}")
     say(f"Inputs:   {result['tokens']} tokens, {result['inputs']}")
     say()
-    outputs = result["outputs"]
-    worst_first = sorted(outputs[1:], key=lambda output: (output["passed"], -output["error"]))
-    listed = outputs if len(outputs) <= _LISTED_OUTPUTS else [outputs[0], *worst_first[: _LISTED_OUTPUTS - 1]]
+    listed, rest = by_interest(result["outputs"])
     say_table(
         ["output", "max abs", "max rel", "cosine", "top-1", "passes at", "tolerance", ""],
         (
@@ -103,8 +97,8 @@ def say_diff(result: "Diff") -> None:
             for output in listed
         ),
     )
-    if len(listed) < len(outputs):
-        say(f"and {len(outputs) - len(listed)} more outputs, none worse; --json lists all.")
+    if rest:
+        say(f"and {len(rest)} more outputs, none worse; --json lists all.")
     say()
     if measured := {at: block["measured"] for at, block in enumerate(result["blocks"]) if block["measured"]}:
         say_table(
@@ -123,6 +117,12 @@ def say_diff(result: "Diff") -> None:
             ),
         )
         say()
+    if "kernel_counts" in result:
+        from moe_fuse.ascend.backends import count_table
+
+        say("Counted by the emulator, in its last run:")
+        say_table(*count_table(result["kernel_counts"]))
+        say()
     for note in result["notes"]:
         say(note, "yellow")
     verdict, style = ("PASS", "bold green") if result["passed"] else ("FAIL", "bold red")
@@ -130,4 +130,4 @@ def say_diff(result: "Diff") -> None:
 
 
 def _mark(passed: bool) -> str:
-    return "ok" if passed else "FAIL"
+    return "ok" if passed else terminal.FAIL

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from rich.filesize import decimal
 
 from moe_fuse.cli.terminal import say, say_table
+from moe_fuse.compare.wording import expert_count, stored_weights
 
 if TYPE_CHECKING:
     from moe_fuse.report import BlockReport, Report
@@ -20,12 +21,12 @@ def say_report(report: "Report") -> None:
     rows = []
     # A lossy block's error matters, so it gets a row of its own.
     kinds = [(*_kind(block), at if block.get("lossy") else None) for at, block in enumerate(blocks)]
-    for (status, description, weights, _), run in itertools.groupby(range(len(blocks)), kinds.__getitem__):
+    for (status, experts, description, weights, _), run in itertools.groupby(range(len(blocks)), kinds.__getitem__):
         positions = list(run)
         errors = [blocks[at]["error"] for at in positions if "error" in blocks[at]]
         measured = [weights, f"{max(errors):.1e}" if errors else None] if checked else []
-        rows.append([_ranges(positions), status, description, *measured])
-    say_table(["block", "status", "structure", *(["weights", "error"] if checked else [])], rows)
+        rows.append([_ranges(positions), status, experts, description, *measured])
+    say_table(["block", "status", "experts", "structure", *(["weights", "error"] if checked else [])], rows)
     say()
     if remarks := _remarks(blocks):
         for line in remarks:
@@ -44,10 +45,8 @@ def count_fused(report: "Report") -> int:
     return sum(block["status"] != "declined" for block in report["blocks"])
 
 
-def _kind(block: "BlockReport") -> tuple[str, str | None, str | None]:
-    size = f"{block['experts']} experts, top {block['top_k']}" if block["experts"] and block["top_k"] else None
-    weights = f"{block.get('weights')} (lossy)" if block.get("lossy") else block.get("weights")
-    return block["status"], block.get("description", size), weights
+def _kind(block: "BlockReport") -> tuple[str, str | None, str | None, str | None]:
+    return block["status"], expert_count(block), block.get("description"), stored_weights(block)
 
 
 def _remarks(blocks: list["BlockReport"]) -> list[str]:

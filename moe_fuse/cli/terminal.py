@@ -13,9 +13,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from moe_fuse.compare.wording import printable
+
 if TYPE_CHECKING:
     from moe_fuse.report import Progress
 
+FAIL = "FAIL"  # a table cell that stands out
 _PIPE_WIDTH = 10_000  # a pipe gets every table row on one line
 
 
@@ -25,8 +28,7 @@ def _console(*, stderr: bool = False) -> Console:
 
 
 def _text(words: str, style: str = "") -> Text:
-    """One line. Names come from models, so control characters are spelled out, not sent to the terminal."""
-    return Text("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in words), style)
+    return Text(printable(words), style)
 
 
 def say(line: str = "", style: str = "") -> None:
@@ -45,8 +47,12 @@ def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     columns = (Column(heading, overflow="fold") for heading in headings)
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for row in rows:
-        table.add_row(*(_text("-" if cell is None else str(cell)) for cell in row))
-    _console().print(table)
+        table.add_row(*(_text("-" if cell is None else str(cell), "bold red" if cell == FAIL else "") for cell in row))
+    console = _console()
+    with console.capture() as capture:
+        console.print(table)
+    for line in capture.get().splitlines():
+        print(line.rstrip())
 
 
 def command_line(*words: object) -> str:

@@ -42,20 +42,44 @@ def diff(
     """
     _check_options(backend, tolerance, tokens, inputs, dtype)
     if backend == "om":
-        from moe_fuse.ascend.backends import om_runner
+        from moe_fuse.ascend.backends import om_runner, pin_shapes
 
-        recording = Recording(open_model(original), None)
-        runner = om_runner(Path(fused), recording.original)
+        source, path = open_model(original), Path(fused)
+        device = om_runner(path, source)
+        if inputs is None:
+            source = dataclasses.replace(source, proto=pin_shapes(path, source.proto))
+        recording = Recording(source, None)
         recording.record(inputs, tokens, progress)
-        size = ModelSize(path=str(fused), nodes=0, bytes=Path(fused).stat().st_size)
-    else:
-        source, target = open_pair(original, fused)
-        recording = Recording(source, target)
-        recording.record(inputs, tokens, progress)
-        progress("Opening the fused model", 0, 0)
-        runner = _open_runner(with_switches(target, recording), backend, soc, dtype)
-        size = _size(target)
+        size = ModelSize(path=str(fused), nodes=0, bytes=path.stat().st_size)
+        return _judge(recording, device, size, tolerance, dtype, progress)
 
+    source, target = open_pair(original, fused)
+    if backend == "ascend-sim":
+        from moe_fuse.ascend.preflight import check_chip
+
+        check_chip(soc)  # before the original's run, which may be long
+    recording = Recording(source, target)
+    recording.record(inputs, tokens, progress)
+    progress("Opening the fused model", 0, 0)
+    watched = with_switches(target, recording)
+    if backend == "ascend-sim":
+        from moe_fuse.ascend.backends import sim_runner
+
+        emulator = sim_runner(watched, soc=soc, dtype=dtype)
+        result = _judge(recording, emulator, _size(target), tolerance, dtype, progress)
+        result["kernel_counts"] = emulator.counts()
+        return result
+    return _judge(recording, OnnxRuntime(watched, kernels=backend == "cpu"), _size(target), tolerance, dtype, progress)
+
+
+def _judge(
+    recording: Recording,
+    runner: Runner,
+    size: ModelSize,
+    tolerance: float | None,
+    dtype: ChipType | None,
+    progress: Progress,
+) -> Diff:
     comparison = Comparison(recording, tolerance, half=dtype is not None)
     comparison.run(runner, progress)
     blocks = comparison.blocks()
@@ -69,12 +93,12 @@ def diff(
         fused=size,
         reference=recording.runner_name,
         backend=runner.name,
-        inputs="made-up" if inputs is None else "given",
+        inputs="made-up" if recording.made_up else "given",
         tokens=recording.tokens,
         outputs=comparison.outputs(),
         blocks=blocks,
         first_departure=next(failed, None),
-        notes=[*recording.notes, *comparison.notes(), *_blind_spots(blocks, backend)],
+        notes=[*recording.notes, *comparison.notes(), *_blind_spots(blocks, size)],
     )
 
 
@@ -110,24 +134,16 @@ def _check_options(
         raise MoeFuseError("--dtype is for the Ascend back ends; leave it out, or add --backend ascend-sim")
 
 
-def _open_runner(model: ModelFile, backend: Backend, soc: str, dtype: ChipType | None) -> Runner:
-    if backend != "ascend-sim":
-        return OnnxRuntime(model, kernels=backend == "cpu")
-    from moe_fuse.ascend.backends import sim_runner
-
-    return sim_runner(model, soc=soc, dtype=dtype)
-
-
 def _size(model: ModelFile) -> ModelSize:
     nodes = sum(1 for _ in all_nodes(model.proto.graph))
     return ModelSize(path=str(model.path), nodes=nodes, bytes=model.size)
 
 
-def _blind_spots(blocks: list[BlockDiff], backend: Backend) -> Iterator[str]:
+def _blind_spots(blocks: list[BlockDiff], fused: ModelSize) -> Iterator[str]:
     """What a pass does not vouch for."""
     unseen = sum(block["report"]["status"] != "declined" and not block["measured"] for block in blocks)
     if not blocks:
-        cause = "An .om file shows only its outputs" if backend == "om" else "The model has no record of its blocks"
+        cause = "The model has no record of its blocks" if fused["nodes"] else "An .om file shows only its outputs"
         yield f"{cause}, so blocks are not compared one by one and near-tie flips count as errors."
     elif unseen:
         yield (

@@ -53,6 +53,7 @@ class Recording:
         self.batches: list[Batch] = []
         self.notes: list[str] = []
         self.runner_name = ""
+        self.made_up = True
 
     @property
     def tokens(self) -> int:
@@ -66,6 +67,7 @@ class Recording:
 
     def record(self, inputs: GivenInputs | None, tokens: int | None, progress: Progress) -> None:
         feed = None if inputs is None else checked_feed(self.original.proto.graph, inputs)
+        self.made_up = feed is None
         progress("Opening the original", 0, 0)
         inner = (name for probe in self.probes.values() for name in (probe.output, probe.original_ids) if name)
         names = list(dict.fromkeys([*self.outputs, *inner, *self.last_positions.values()]))

@@ -1,8 +1,11 @@
 """What `diff` and `bench` return, which is also their `--json`. Every number is finite."""
 
-from typing import NotRequired, TypedDict
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 from moe_fuse.report import BlockReport, Size
+
+if TYPE_CHECKING:
+    from moe_fuse.ascend.backends import KernelCounts
 
 
 class OutputErrors(TypedDict):
@@ -56,6 +59,7 @@ class Diff(TypedDict):
     blocks: list[BlockDiff]
     first_departure: int | None  # a position in `blocks`
     notes: list[str]
+    kernel_counts: NotRequired[list["KernelCounts"]]  # of the Ascend emulator's last run
 
 
 class Timing(TypedDict):

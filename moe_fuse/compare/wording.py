@@ -2,11 +2,45 @@
 
 import decimal
 import math
+from typing import TYPE_CHECKING, NamedTuple
 
-from moe_fuse.compare.results import Diff
+if TYPE_CHECKING:
+    from moe_fuse.compare.results import Diff, OutputDiff
+    from moe_fuse.report import BlockReport
+
+_LISTED_OUTPUTS = 6  # a KV cache adds two outputs per layer
 
 
-def explanation(result: Diff) -> str:
+class Outputs(NamedTuple):
+    listed: list["OutputDiff"]
+    rest: list["OutputDiff"]
+
+
+def printable(words: str) -> str:
+    """Names come from models, so control characters are spelled out, not sent to a terminal or a browser."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in words)
+
+
+def by_interest(outputs: list["OutputDiff"]) -> Outputs:
+    """All of a few outputs; of many, the first and the worst."""
+    if len(outputs) > _LISTED_OUTPUTS:
+        outputs = [outputs[0], *sorted(outputs[1:], key=lambda output: (output["passed"], -output["error"]))]
+    return Outputs(outputs[:_LISTED_OUTPUTS], outputs[_LISTED_OUTPUTS:])
+
+
+def expert_count(block: "BlockReport") -> str | None:
+    return f"top {block['top_k']} of {block['experts']}" if block["experts"] and block["top_k"] else None
+
+
+def stored_weights(block: "BlockReport") -> str | None:
+    return f"{block.get('weights')} (lossy)" if block.get("lossy") else block.get("weights")
+
+
+def structure(block: "BlockReport") -> str:
+    return " \N{MIDDLE DOT} ".join(filter(None, [expert_count(block), block.get("description"), stored_weights(block)]))
+
+
+def explanation(result: "Diff") -> str:
     """One sentence on the verdict, which names the first fault."""
     position = result["first_departure"]
     if position is not None and (block := result["blocks"][position]["measured"]):

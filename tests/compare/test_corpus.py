@@ -1,0 +1,35 @@
+"""`diff` on real exports: it passes a sound fusion and fails a spoilt one, whatever the form."""
+
+import json
+
+import numpy as np
+
+import moe_fuse
+from tests.compare.samples import editing, editing_weight, fuse
+from tests.corpus import for_exports
+
+
+def is_fusable(export):
+    return export.expect == "fuse" or export.form == "contrib" or export.name.startswith("phimoe")
+
+
+@for_exports(is_fusable)
+def test_a_sound_fusion_passes_and_five_percent_in_one_expert_fails(export, tmp_path):
+    pair = fuse(export.path, tmp_path, portable=True)
+    for inputs, backend in ((None, "cpu"), (export.inputs_path, "portable")):
+        result = moe_fuse.diff(*pair, inputs=inputs, backend=backend)
+        assert result["passed"]
+        assert result["notes"] == []
+        assert len(result["blocks"]) == export.blocks
+        for block in result["blocks"]:
+            counts = block["measured"]["tokens_per_expert"]
+            assert (len(counts), sum(counts)) == (export.experts, result["tokens"] * export.top_k)
+        json.dumps(result, allow_nan=False)
+
+    with editing(pair.fused) as model:
+        last_product = [node for node in model.graph.node if node.op_type == "GroupedMatmul"][-1]
+        with editing_weight(model, last_product.input[1]) as weights:
+            weights[-1] *= np.asarray(1.05, weights.dtype)
+    result = moe_fuse.diff(*pair)
+    assert not result["passed"]
+    assert result["first_departure"] == export.blocks - 1
