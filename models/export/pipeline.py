@@ -1,0 +1,147 @@
+"""Exports a checkpoint, fuses it, checks it against PyTorch and publishes the folder."""
+
+import gc
+import io
+import logging
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from transformers.utils import logging as transformers_logging
+
+from moe_fuse.choices import Compute, WeightChoice
+from moe_fuse.errors import CheckError, MoeFuseError
+from moe_fuse.fusion import fuse
+from moe_fuse.models import generation
+from moe_fuse.models.export.checkpoint import copy_tokenizer, load_model, root_cause
+from moe_fuse.models.export.folder import publish, staging
+from moe_fuse.models.export.options import MODEL, UNFUSED, ExportDType, StaticShape
+from moe_fuse.models.export.probes import Probe, Token, record_probes
+from moe_fuse.models.export.recipe import trace
+from moe_fuse.operators.storage import check_choices
+from moe_fuse.report import Progress, Report, silent
+
+_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
+_UNRELATED = 1.0  # logits this far off are no closer than zeros
+
+
+@dataclass(frozen=True)
+class Export:
+    """The errors are the logits' against PyTorch, by probe. There are none when nothing was fused."""
+
+    report: Report  # of the fusion
+    errors: dict[str, float] = field(default_factory=dict)  # of the fused model, or the unfused one if that is lossy
+    lossy_errors: dict[str, float] = field(default_factory=dict)  # of a lossy model's median token
+    token: Token = "worst"  # whose `errors` were held to `tolerance`
+    tolerance: float = 0.0
+
+
+def export(
+    checkpoint: str | Path,
+    folder: str | Path,
+    *,
+    dtype: ExportDType = "fp32",
+    static: StaticShape | None = None,
+    weights: WeightChoice = "auto",
+    compute: Compute = "fp32",
+    keep_unfused: bool = False,
+    progress: Progress = silent,
+) -> Export:
+    """Fills `folder`, which must be new or empty. A model that fails its check is not published.
+
+    Tracing is the slow step, so when a later one fails or fuses nothing, its result is left in `folder/unfused`.
+    """
+    check_choices(weights, compute, portable=False)
+    folder = Path(folder)
+    with staging(folder) as hidden, _hushed():
+        unfused, fused = hidden / UNFUSED, hidden / "fused"
+        probes = _export_unfused(str(checkpoint), unfused, dtype, static, progress)
+        gc.collect()  # the traced program holds PyTorch's weights in reference cycles
+        try:
+            report = _fuse_folder(unfused, fused, weights, compute, progress)
+            if report["output"] is None:
+                publish(unfused, folder / UNFUSED)
+                return Export(report)
+            progress("Comparing with PyTorch", 0, 0)
+            result = _check(unfused, fused, report, probes, dtype)
+        except MoeFuseError as error:
+            publish(unfused, folder / UNFUSED)
+            raise type(error)(f"{error}; the unfused export is in {folder / UNFUSED}") from error
+        if keep_unfused:
+            publish(unfused, folder / UNFUSED)
+        publish(fused, folder)
+    report["output"] = str(folder / MODEL)
+    return result
+
+
+def _export_unfused(
+    name: str, folder: Path, dtype: ExportDType, static: StaticShape | None, progress: Progress
+) -> list[Probe]:
+    progress("Loading the checkpoint", 0, 0)
+    model = load_model(name, dtype)
+    copy_tokenizer(name, folder)
+    try:
+        progress("Running PyTorch", 0, 0)
+        # The plain loop over experts shares no code with what is traced.
+        model.set_experts_implementation("eager")
+        probes = record_probes(model, static)
+        progress("Tracing (minutes for a large model)", 0, 0)
+        # The loop would be frozen on the experts that the sample reaches; grouped_mm takes several times as long.
+        model.set_experts_implementation("batched_mm")
+        exported = trace(model, static)
+    except Exception as error:  # a model's own code runs here, and may raise anything
+        raise MoeFuseError(
+            f"transformers cannot export this {model.config.model_type} model: {root_cause(error)}; "
+            "export it to ONNX another way, then run moe-fuse on the file"
+        ) from error
+    progress("Saving the export", 0, 0)
+    exported.save_pretrained(folder)
+    return probes
+
+
+def _fuse_folder(unfused: Path, fused: Path, weights: WeightChoice, compute: Compute, progress: Progress) -> Report:
+    shutil.copytree(unfused, fused, ignore=shutil.ignore_patterns(f"{MODEL}*"))
+    report = fuse(unfused / MODEL, fused / MODEL, weights=weights, compute=compute, progress=progress)
+    # transformers' loader insists on this file, even beside a model that is small enough to hold its own weights.
+    (fused / f"{MODEL}.data").touch()
+    return report
+
+
+def _check(unfused: Path, fused: Path, report: Report, probes: list[Probe], dtype: ExportDType) -> Export:
+    # Rounding to 16 bits reroutes a few tokens, so there the median token counts.
+    token: Token = "worst" if dtype == "fp32" else "median"
+    # A tolerance wide enough for lossy experts would hide a fault in tracing, so the graph is checked without them.
+    lossy = any(block.get("lossy") for block in report["blocks"])
+    errors = _compare(unfused if lossy else fused, probes, token, _TOLERANCES[dtype])
+    lossy_errors = _compare(fused, probes, "median", _UNRELATED) if lossy else {}
+    return Export(report, errors, lossy_errors, token, _TOLERANCES[dtype])
+
+
+def _compare(folder: Path, probes: list[Probe], token: Token, tolerance: float) -> dict[str, float]:
+    try:
+        model = generation.load(folder)
+        errors = {probe.description: probe.error(model, token) for probe in probes}
+    except Exception as failure:  # onnxruntime's errors have no base class of their own
+        raise CheckError(f"onnxruntime cannot run the export: {root_cause(failure)}") from failure
+    for description, error in errors.items():
+        if error > tolerance:
+            raise CheckError(f"on {description}, the logits are {error:.1e} from PyTorch's (limit {tolerance:g})")
+    return errors
+
+
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """PyTorch and transformers print pages of notes for their own developers, some on standard output."""
+    disabled, bars = logging.root.manager.disable, transformers_logging.is_progress_bar_enabled()
+    logging.disable(logging.ERROR)
+    transformers_logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
+        if bars:
+            transformers_logging.enable_progress_bar()
