@@ -71,8 +71,17 @@ def diff(
         say_diff(result)
         if html:
             say(f"Wrote {html}")
+        if not result["passed"]:
+            say(_advice(original, backend))
     if not result["passed"]:
         raise typer.Exit(CHECK_FAILED)
+
+
+def _advice(original: Path, backend: Backend) -> str:
+    if backend == "portable":
+        return f"Next, fuse again, in case the file was made from another model: {terminal.command_line(original)}"
+    other = "ascend-sim on the fused .onnx" if backend == "om" else "portable"
+    return f"Next, try --backend {other}. If that fails too, the fault lies in the file and not in what ran it."
 
 
 def say_diff(result: "Diff") -> None:
@@ -126,7 +135,7 @@ def say_diff(result: "Diff") -> None:
     for note in result["notes"]:
         say(note, "yellow")
     verdict, style = ("PASS", "bold green") if result["passed"] else ("FAIL", "bold red")
-    say(f"{verdict}: {explanation(result)}", style)
+    say(f"{verdict}: {' '.join(explanation(result))}", style)
 
 
 def _mark(passed: bool) -> str:

@@ -54,7 +54,7 @@ def fuse(
     if result["output"] is None:
         _refuse(model, result, strict)
     else:
-        _say_next_steps(model, result["output"])
+        _say_next_steps(model, Path(result["output"]))
 
 
 def _refuse(model: Path, result: "Report", strict: bool) -> None:
@@ -74,13 +74,14 @@ def _refuse(model: Path, result: "Report", strict: bool) -> None:
     raise typer.Exit(NOTHING_FUSED)
 
 
-def _say_next_steps(model: Path, output: str) -> None:
+def _say_next_steps(model: Path, output: Path) -> None:
     say(f"Wrote {output}")
     say()
     say("It runs on any onnxruntime, and is fast with the kernel library loaded:")
+    say("    import moe_fuse, onnxruntime", "cyan")
     say("    options = onnxruntime.SessionOptions()", "cyan")
     say("    options.register_custom_ops_library(str(moe_fuse.library_path()))", "cyan")
-    say(f"    session = onnxruntime.InferenceSession({output!r}, options)", "cyan")
+    say(f"    session = onnxruntime.InferenceSession({str(output)!r}, options)", "cyan")
     say()
     say("Next, compare it with the original, time it, or take it to an Ascend NPU:")
     say(f"    {command_line('diff', model, output)}", "cyan")

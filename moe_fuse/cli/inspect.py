@@ -20,12 +20,18 @@ def inspect(model: Model, as_json: AsJson = False) -> None:
     if as_json:
         terminal.say_json(report)
         return
-    summary.say_report(report)
     if report["already_fused"]:
+        from moe_fuse.files import open_model
+        from moe_fuse.report import recorded_blocks
+
+        summary.say_blocks(recorded_blocks(open_model(model).proto))
         say(f"{model} is already fused.")
+        if not summary.count_fused(report):
+            return
+    summary.say_blocks(report["blocks"])
     if fusable := summary.count_fused(report):
         say(f"{fusable} of {len(report['blocks'])} MoE blocks can be fused. Next: {command_line(model)}")
     elif report["blocks"]:
         say("No block can be fused.")
-    elif not report["already_fused"]:
+    else:
         say(f"No MoE block was found in {model}. docs/recognition.md lists the known forms.")

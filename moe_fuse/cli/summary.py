@@ -13,8 +13,16 @@ if TYPE_CHECKING:
 
 
 def say_report(report: "Report") -> None:
-    """A table in which like blocks share a row, then the reasons and notes, then the sizes."""
-    blocks = report["blocks"]
+    say_blocks(report["blocks"])
+    if "after" in report:
+        before, after = report["before"], report["after"]
+        nodes = f"{before['nodes']:,} -> {after['nodes']:,} nodes"
+        size = f"{decimal(before['bytes'])} -> {decimal(after['bytes'])}"
+        say(f"Fused {count_fused(report)} of {len(report['blocks'])} MoE blocks: {nodes}, {size}.", "bold green")
+
+
+def say_blocks(blocks: list["BlockReport"]) -> None:
+    """A table in which like blocks share a row, then the reasons and notes."""
     if not blocks:
         return
     checked = any("error" in block for block in blocks)
@@ -32,13 +40,6 @@ def say_report(report: "Report") -> None:
         for line in remarks:
             say(line, "yellow")
         say()
-    if "after" in report:
-        before, after = report["before"], report["after"]
-        say(
-            f"Fused {count_fused(report)} of {len(blocks)} MoE blocks: {before['nodes']:,} -> {after['nodes']:,} nodes, "
-            f"{decimal(before['bytes'])} -> {decimal(after['bytes'])}.",
-            "bold green",
-        )
 
 
 def count_fused(report: "Report") -> int:

@@ -5,6 +5,7 @@ import json
 import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -57,7 +58,8 @@ def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 def command_line(*words: object) -> str:
     """A moe-fuse command that is safe to paste into a shell."""
-    return shlex.join(["moe-fuse", *map(str, words)])
+    spelt = (f"./{word}" if isinstance(word, Path) and str(word).startswith("-") else str(word) for word in words)
+    return shlex.join(["moe-fuse", *spelt])
 
 
 @contextlib.contextmanager

@@ -33,7 +33,7 @@ def bench(
 ) -> Bench:
     """Spends about `seconds` on each token count. Raises CheckError, and times nothing, if the answers differ."""
     if not tokens or min(tokens) < 1:
-        raise MoeFuseError("--tokens takes counts of 1 or more, such as 1,16,128")
+        raise MoeFuseError("--tokens takes counts of 1 or more; give a list such as 1,16,128")
     source, target = open_pair(original, fused)
     recording = Recording(source, target)
     recording.record(None, _CHECKED_TOKENS, progress)
@@ -52,6 +52,8 @@ def bench(
     counts = list(dict.fromkeys(maker.count_tokens(maker.make(count, seed=0)) for count in tokens))
     if not set(counts) <= set(tokens):
         result["notes"].append("The model's fixed shapes decide the token counts.")
+    if recording.bytes_per_token:
+        result["notes"].append("This original copies weights for each token; other forms of export gain less.")
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for done, count in enumerate(counts):
         progress("Timing", done, len(counts))

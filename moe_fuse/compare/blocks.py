@@ -29,6 +29,8 @@ class BlockTally:
         self._tokens = self._flips = self._non_finite = 0
         self._error = self._accumulated_error = 0.0
         self._tokens_per_expert = np.zeros(probe.experts, np.int64)
+        self._failures = 0  # tokens past the tolerance
+        self._failures_per_expert = np.zeros(probe.experts, np.int64)
 
     def expected_rows(self, expected: Values) -> Array:
         return expected[self.probe.output].reshape(-1, self.probe.width)
@@ -53,6 +55,9 @@ class BlockTally:
         self._non_finite += int(np.isinf(errors).sum())
         self._error = max(self._error, worst(errors[compared]))
         self._tokens_per_expert += theirs[compared].sum(0)
+        failed = compared & (errors > self._tolerance)
+        self._failures += int(failed.sum())
+        self._failures_per_expert += theirs[failed].sum(0)
         return theirs
 
     def add_accumulated(self, expected: Values, actual: Values, flipped: Array) -> None:
@@ -84,6 +89,9 @@ class BlockTally:
         )
         if problem:
             result["problem"] = problem
+        common = np.flatnonzero(self._failures_per_expert == self._failures)
+        if 1 < self._failures < self._tokens and len(common) == 1:
+            result["suspect_expert"] = int(common[0])
         return result
 
     def _problem(self) -> str | None:

@@ -147,8 +147,8 @@ def _blind_spots(blocks: list[BlockDiff], fused: ModelSize) -> Iterator[str]:
         yield f"{cause}, so blocks are not compared one by one and near-tie flips count as errors."
     elif unseen:
         yield (
-            f"{unseen} fused block(s) lie in a function or a branch, or were edited after fusing. They are compared only "
-            "through the outputs, where near-tie flips count as errors."
+            f"{unseen} fused block(s) lie in a function or a branch, or were edited after fusing. They are compared "
+            "only through the outputs, where near-tie flips count as errors."
         )
     counts = [count for block in blocks if block["measured"] for count in block["measured"]["tokens_per_expert"]]
     if 0 in counts:

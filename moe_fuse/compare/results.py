@@ -34,6 +34,7 @@ class BlockErrors(TypedDict):
     near_tie_flips: int
     misrouted: int  # tokens sent to other experts without a near-tie
     tokens_per_expert: list[int]
+    suspect_expert: NotRequired[int]  # the one expert that all tokens past the tolerance went to, while others pass
     problem: NotRequired[str]
 
 

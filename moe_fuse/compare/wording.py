@@ -5,7 +5,7 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from moe_fuse.compare.results import Diff, OutputDiff
+    from moe_fuse.compare.results import BlockErrors, Diff, OutputDiff
     from moe_fuse.report import BlockReport
 
 _LISTED_OUTPUTS = 6  # a KV cache adds two outputs per layer
@@ -40,18 +40,20 @@ def structure(block: "BlockReport") -> str:
     return " \N{MIDDLE DOT} ".join(filter(None, [expert_count(block), block.get("description"), stored_weights(block)]))
 
 
-def explanation(result: "Diff") -> str:
-    """One sentence on the verdict, which names the first fault."""
+def explanation(result: "Diff") -> list[str]:
+    """The verdict in one sentence, which names the first fault. More sentences describe that fault."""
     position = result["first_departure"]
     if position is not None and (block := result["blocks"][position]["measured"]):
-        fault = block.get("problem") or _excess(block["error"], block["tolerance"])
-        return f"block {position} (node {result['blocks'][position]['report']['node']}) departs first: {fault}."
+        sentences = [f"Block {position} departs first, at node {result['blocks'][position]['report']['node']}."]
+        sentences.append(_fault(block))
+        if "suspect_expert" in block:
+            sentences.append(f"Every token past the tolerance went to expert {block['suspect_expert']}.")
+        return sentences
     for output in result["outputs"]:
         if not output["passed"]:
-            fault = output.get("problem") or _excess(output["error"], output["tolerance"])
-            return f"the output {output['name']} differs: {fault}."
+            return [f"The output {output['name']} differs.", _fault(output)]
     compared = "output and block" if any(block["measured"] for block in result["blocks"]) else "output"
-    return f"every {compared} is within its tolerance, token by token."
+    return [f"Every {compared} is within its tolerance, token by token."]
 
 
 def percentage(share: float | None) -> str | None:
@@ -64,5 +66,7 @@ def rounded_up(error: float) -> str:
     return f"{float(decimal.Context(prec=2, rounding=decimal.ROUND_CEILING).create_decimal(error)):.1e}"
 
 
-def _excess(error: float, tolerance: float) -> str:
-    return f"the worst token's error is {rounded_up(error)}, and the tolerance is {tolerance:.1e}"
+def _fault(failed: "BlockErrors | OutputDiff") -> str:
+    if problem := failed.get("problem"):
+        return f"{problem[0].upper()}{problem[1:]}."
+    return f"The worst token's error is {rounded_up(failed['error'])}, and the tolerance is {failed['tolerance']:.1e}."

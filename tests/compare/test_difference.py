@@ -44,6 +44,7 @@ def test_only_the_block_with_a_changed_expert_is_blamed(pair, tmp_path, backend)
     assert not result["passed"]
     assert result["first_departure"] == 1
     assert [block["passed"] for block in measured(result)] == [True, False, True]
+    assert [block.get("suspect_expert") for block in measured(result)] == [None, 5, None]
     assert measured(result)[2]["accumulated_error"] > 1e-3 > 1e-5 > measured(result)[2]["error"]
 
 

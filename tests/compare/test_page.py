@@ -56,6 +56,7 @@ def test_a_failing_block_stands_above_the_tolerance_line_and_links_to_its_row(pa
     assert page.inner_text(".lead").startswith("Block 1 ")
     limit = page.locator(".tolerance").first.bounding_box()["y"]
     assert [dot.bounding_box()["y"] < limit - 20 for dot in page.locator(".own").all()] == [False, True, False]
+    assert page.get_attribute("td.suspect", "title").startswith("Expert 2:")
     page.click(".own.fail")
     assert "FAIL" in page.inner_text("tr:target")
 

@@ -35,6 +35,7 @@ class ErrorChart(NamedTuple):
 class Cell(NamedTuple):
     tokens: int
     shade: int | None  # None if no token came
+    suspect: bool
 
 
 class HeatMap(NamedTuple):
@@ -68,14 +69,18 @@ def error_chart(blocks: Mapping[int, BlockErrors]) -> ErrorChart:
 
 
 def heat_map(blocks: Mapping[int, BlockErrors]) -> HeatMap:
-    rows = {position: _cells(block["tokens_per_expert"]) for position, block in blocks.items()}
+    rows = {position: _cells(block) for position, block in blocks.items()}
     experts = max(map(len, rows.values()))
     return HeatMap(rows, experts, _label_step(experts), experts <= _NUMBERED_EXPERTS)
 
 
-def _cells(counts: list[int]) -> list[Cell]:
+def _cells(block: BlockErrors) -> list[Cell]:
+    counts, suspect = block["tokens_per_expert"], block.get("suspect_expert")
     even = sum(counts) / len(counts)
-    return [Cell(count, bisect.bisect(_SHADE_LIMITS, count / even) if count else None) for count in counts]
+    return [
+        Cell(count, bisect.bisect(_SHADE_LIMITS, count / even) if count else None, expert == suspect)
+        for expert, count in enumerate(counts)
+    ]
 
 
 def _label_step(columns: int) -> int:
