@@ -5,6 +5,7 @@ python examples/generate.py granite "Why is the sky blue?"
 """
 
 import sys
+from typing import Any
 
 from transformers import AutoTokenizer, TextStreamer
 
@@ -16,7 +17,7 @@ folder, question = sys.argv[1:]
 
 model = generation.load(folder)  # transformers' ExportedModel, opened with moe_fuse.session_options()
 tokenizer = AutoTokenizer.from_pretrained(folder)
-prompt = tokenizer.apply_chat_template(
+prompt: Any = tokenizer.apply_chat_template(
     [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
 )
 streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)

@@ -4,13 +4,14 @@ transformers' `ExportedModel` runs the graph and its `GenerationMixin` decodes. 
 """
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel
-from transformers.exporters import ExportedModel
+from transformers.exporters.base import ExportedModel
+from transformers.exporters.runners.runner_onnx import OnnxModelRunner
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from moe_fuse.errors import MoeFuseError
@@ -27,12 +28,15 @@ def load(folder: str | Path, *, kernels: bool = True, threads: int = 0) -> "Expo
     return ExportedLanguageModel(ExportedModel.from_pretrained(folder, device="cpu", session_options=options))
 
 
-class ExportedLanguageModel(PreTrainedModel, GenerationMixin):
+class ExportedLanguageModel(PreTrainedModel, GenerationMixin):  # type: ignore[no-untyped-call]
     def __init__(self, exported: ExportedModel) -> None:
+        if exported.config is None or exported.generation_config is None:
+            raise MoeFuseError("this export lacks its config or generation config; make one with `moe-fuse export`")
         super().__init__(exported.config)
         self.exported = exported
         self.generation_config = exported.generation_config
-        self._shapes = {value.name: value.shape for value in exported.runners["model"].session.get_inputs()}
+        runner = cast(OnnxModelRunner, exported.runners["model"])
+        self._shapes = {value.name: value.shape for value in runner.session.get_inputs()}
         if not any(name.endswith(".keys") for name in self._shapes):
             raise MoeFuseError("this export has no KV cache; make one with `moe-fuse export`")
         context = self._shapes["attention_mask"][1]

@@ -1,6 +1,7 @@
 """Loads a Hugging Face checkpoint, and refuses those that the recipe cannot export before reading their weights."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import (
@@ -12,7 +13,7 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.cache_utils import get_layer_types_and_kwargs
-from transformers.utils import has_file
+from transformers.utils.hub import has_file
 
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.models.export.options import ExportDType
@@ -30,14 +31,14 @@ def load_model(name: str, dtype: ExportDType) -> PreTrainedModel:
     _require_supported(name, config)
     _widen_quantised(name, config)
     try:
-        model: PreTrainedModel
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, config=config, dtype=_TORCH_DTYPES[dtype], trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:  # every weight format has errors of its own
         raise MoeFuseError(f"cannot load the weights of {name}: {root_cause(error)}; download them again") from error
+    model: PreTrainedModel = loaded[0]
     # transformers would fill these with random numbers.
-    if missing := sorted(loading["missing_keys"]):
+    if missing := sorted(loaded[1]["missing_keys"]):
         raise MoeFuseError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}; download it again")
     return model
 
@@ -84,7 +85,7 @@ def _require_supported(name: str, config: PreTrainedConfig) -> None:
     if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise MoeFuseError(f"{kind}, and only decoders of text can be exported here; {_EXPORT_IT_YOURSELF}")
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config)
+        skeleton = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
     parts = (f"{path} {type(module).__name__}".lower() for path, module in skeleton.named_modules())
     if not any("expert" in part for part in parts):
         raise MoeFuseError(f"{kind} without experts, so there is nothing to fuse; use transformers' exporter directly")

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from onnxscript import ir
 from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel, StaticCache, StaticLayer
-from transformers.exporters import ExportedModel, OnnxConfig, OnnxExporter
+from transformers.exporters.base import ExportedModel
+from transformers.exporters.configs import OnnxConfig
+from transformers.exporters.exporter_onnx import OnnxExporter
 
 from moe_fuse.models.export.options import StaticShape
 
@@ -29,7 +31,7 @@ def trace(model: PreTrainedModel, static: StaticShape | None = None) -> Exported
         inputs = _sample_inputs(model, static_cache(model.config, static.context), static.batch, static.tokens, past=1)
         inputs["attention_mask"] = torch.ones(static.batch, static.context, dtype=torch.int64)
         config = OnnxConfig()
-    exported = OnnxExporter().export(model, inputs, config)
+    exported = OnnxExporter().export(model, inputs, config)  # type: ignore[no-untyped-call]
     _name_axes(exported.program.graph)
     exported.generation_config = model.generation_config
     return exported

@@ -1,0 +1,43 @@
+"""One forward pass of an export without a KV cache, on onnxruntime. Imports no PyTorch, whose memory would count."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+from moe_fuse import runtime
+from moe_fuse.arrays import Array
+from moe_fuse.models.export.options import MODEL
+
+TOLERANCE = 1e-4
+
+
+def open_session(folder: Path, fused: bool, threads: int) -> ort.InferenceSession:
+    return runtime.session(folder / MODEL, kernels=fused, threads=threads)
+
+
+def logits(session: ort.InferenceSession, tokens: list[int]) -> Array:
+    ids = np.array([tokens], np.int64)
+    result: Array = session.run(["logits"], {"input_ids": ids, "attention_mask": np.ones_like(ids)})[0][0]
+    return result
+
+
+def seconds(session: ort.InferenceSession, tokens: list[int]) -> float:
+    start = time.perf_counter()
+    logits(session, tokens)
+    return time.perf_counter() - start
+
+
+def token_errors(actual: Array, expected: Array) -> Array:
+    """Each token's largest difference, as a share of the largest logit."""
+    errors: Array = np.abs(actual - expected).max(axis=-1) / np.abs(expected).max()
+    return errors
+
+
+def read_through(folder: Path) -> None:
+    """Puts the files in the page cache, so that opening them is not a test of the disk."""
+    for path in folder.glob(f"{MODEL}*"):
+        with path.open("rb", buffering=0) as file:
+            while file.read(1 << 24):
+                pass
