@@ -27,11 +27,14 @@ _AXES_AS_INPUT = 18  # the opset from which reductions take their axes so
 class Site:
     """The node that is being replaced, and the means to do it."""
 
-    def __init__(self, draft: Draft, types: graphs.Types, builder: Builder, node: NodeProto, dtype: DType) -> None:
+    def __init__(self, draft: Draft, types: graphs.Types, builder: Builder, node: NodeProto) -> None:
         self.draft, self.types, self.builder, self.node = draft, types, builder, node
-        self.dtype = dtype  # of the first input
         self.op = builder.op
         self.attributes: dict[str, Any] = graphs.attributes_of(node)
+
+    @property
+    def dtype(self) -> DType:
+        return self.input_dtype(0)
 
     def input(self, position: int) -> str:
         return self.node.input[position] if position < len(self.node.input) else ""
@@ -77,6 +80,10 @@ class Site:
         self.draft.notes.append(f"Widened the quantised weights of {self.node.op_type} nodes to {values.dtype.name}.")
         constant = Constant(values.dtype, values.shape, lambda: [values.read()])
         return self.draft.add_constant(self.builder.name("weight"), constant)
+
+
+# Returns the node's outputs, with an empty name for one that it does not compute, or raises Declined.
+Equivalent = Callable[[Site], list[str]]
 
 
 def _activate(site: Site, x: str, kind: ActivationKind, alpha: float = 1.0) -> list[str]:
@@ -171,8 +178,7 @@ def _matmul_n_bits(site: Site) -> list[str]:
     return [site.op("Add", product, site.input(5)) if site.input(5) else product]
 
 
-# Each returns the node's outputs, with an empty name for one that it does not compute, or raises Declined.
-EQUIVALENTS: dict[tuple[str, str], Callable[[Site], list[str]]] = {
+EQUIVALENTS: dict[tuple[str, str], Equivalent] = {
     ("", "CastLike"): _cast_like,
     ("", "DequantizeLinear"): _dequantize_linear,
     ("", "Gelu"): _gelu,

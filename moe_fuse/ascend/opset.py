@@ -12,7 +12,8 @@ from onnx import NodeProto, defs, version_converter
 
 from moe_fuse.ascend import graphs, names
 from moe_fuse.ascend.draft import Draft
-from moe_fuse.ascend.equivalents import EQUIVALENTS, Site
+from moe_fuse.ascend.equivalents import EQUIVALENTS, Equivalent, Site
+from moe_fuse.ascend.plugins import trap_for
 from moe_fuse.ascend.rounding import through_float32
 from moe_fuse.errors import CheckError
 from moe_fuse.operators.builder import Builder
@@ -29,7 +30,7 @@ ATC_OPERATORS: dict[str, list[int]] = json.loads(
 
 
 def lower_operators(draft: Draft) -> None:
-    """Replaces every operator that ATC lacks and that has an equivalent. The rest are left to the preflight."""
+    """Replaces every node that ATC lacks or misreads and that has an equivalent. The rest are left to the preflight."""
     before = {node.op_type for node in all_nodes(draft.proto.graph)}
     # Types do not pass through a node that onnx does not know, so each round may open the way for the next.
     while _replace_by_equivalents(draft) or _expand_standard_functions(draft):
@@ -68,9 +69,15 @@ def lower_opset(draft: Draft) -> None:
     draft.notes.append(f"Lowered opset {opset} to {NEWEST_OPSET}.")
 
 
+def _equivalent_of(node: NodeProto) -> Equivalent | None:
+    if not node.domain and (trap := trap_for(node)) and callable(trap.way_out):
+        return trap.way_out
+    return EQUIVALENTS.get((node.domain, node.op_type))
+
+
 def _replace_by_equivalents(draft: Draft) -> bool:
     nodes = list(all_nodes(draft.proto.graph))
-    if not any((node.domain, node.op_type) in EQUIVALENTS for node in nodes):
+    if not any(map(_equivalent_of, nodes)):
         return False
     used = {name for node in nodes for name in node.input if name}
     used |= {value.name for graph in draft.graphs() for value in graph.output}
@@ -78,11 +85,10 @@ def _replace_by_equivalents(draft: Draft) -> bool:
 
 
 def _replace(draft: Draft, types: graphs.Types, used: set[str], builder: Builder, node: NodeProto) -> bool:
-    equivalent = EQUIVALENTS.get((node.domain, node.op_type))
-    if not equivalent or (dtype := graphs.dtype_of(types, node.input[0])) is None:
+    if not (equivalent := _equivalent_of(node)):
         return False
     try:
-        results = dict(zip(node.output, equivalent(Site(draft, types, builder, node, dtype)), strict=False))
+        results = dict(zip(node.output, equivalent(Site(draft, types, builder, node)), strict=False))
     except Declined:
         return False
     outputs = [name for name in node.output if name in used]

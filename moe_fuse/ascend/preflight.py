@@ -10,6 +10,7 @@ from onnx import NodeProto, TensorProto
 from moe_fuse.ascend import graphs, limits, operators
 from moe_fuse.ascend.draft import ATC_DOMAIN
 from moe_fuse.ascend.opset import ATC_OPERATORS, NEWEST_OPSET
+from moe_fuse.ascend.plugins import trap_for
 from moe_fuse.errors import CheckError, MoeFuseError
 from moe_fuse.passes.functions import all_nodes
 
@@ -18,6 +19,7 @@ _NEWEST_TYPE = TensorProto.BFLOAT16  # later element types are 8-bit floats and 
 _SHAPED_BY_DATA = {"NonZero", "Unique", "Compress"}
 
 _EXPORT_AGAIN = "export the checkpoint with `moe-fuse export`, or with PyTorch's exporter and no optimiser"
+_INFER_SHAPES = "run ONNX's shape inference on the model, so that moe-fuse can rewrite the node"
 _ADVICE = {
     kind: advice
     for kinds, advice in (
@@ -119,19 +121,13 @@ def _type_faults(node: NodeProto, types: graphs.Types) -> Iterator[tuple[str, st
 
 
 def _operator_faults(node: NodeProto, opset: int) -> Iterator[tuple[str, str]]:
-    attributes = graphs.attributes_of(node)
     is_standard = node.domain in ("", ATC_DOMAIN)
-    if node.op_type == "Constant":
-        if "value" not in attributes:
-            yield "ATC reads only a Constant's attribute `value`", "store it as a dense tensor"
-    elif not is_standard or opset not in ATC_OPERATORS.get(node.op_type, ()):
+    if not is_standard or (node.op_type != "Constant" and opset not in ATC_OPERATORS.get(node.op_type, ())):
         missing = f"{node.op_type} at opset {opset}" if is_standard else f"{node.domain}::{node.op_type}"
         otherwise = f"export without it, or pass --allow-op {node.op_type} if your CANN has a plugin for it"
         yield f"ATC has no {missing}", _ADVICE.get(node.op_type, otherwise)
-    elif node.op_type == "GatherND" and attributes.get("batch_dims"):
-        yield "ATC needs batch_dims to be 0", "index the batch axes explicitly"
-    elif node.op_type == "ScatterND" and attributes.get("reduction") == b"mul":
-        yield "ATC has no reduction `mul`", "gather, multiply and scatter instead"
+    elif trap := trap_for(node):
+        yield trap.reason, _INFER_SHAPES if callable(trap.way_out) else trap.way_out
 
 
 def _kernel_faults(node: NodeProto, types: graphs.Types) -> Iterator[tuple[str, str]]:

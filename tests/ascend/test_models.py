@@ -92,7 +92,7 @@ def test_diff_counts_the_work_of_each_core(command, fused_block):
     words = ("diff", export.path, fused_block, "--backend", "ascend-sim", "--inputs", export.inputs_path)
     outcome = command(*words)
     assert outcome.status == 0 and "not hardware" in outcome.out and "busiest / mean" in outcome.out
-    counts = {entry["kernel"]: entry["cores"] for entry in json.loads(command(*words, "--json").out)["counts"]}
+    counts = {entry["kernel"]: entry["cores"] for entry in json.loads(command(*words, "--json").out)["kernel_counts"]}
     rows = export.inputs()["x"].size // 32 * export.top_k
     assert len(counts["MoeFuseGroupedMatmul"]) == 20
     assert sum(core["multiply_adds"] for core in counts["MoeFuseGroupedMatmul"]) == rows * (32 * 48 + 24 * 16)

@@ -89,6 +89,28 @@ def test_equivalent(opset, nodes, tmp_path):
     assert any(note.startswith("Rewrote") for note in draft.notes) != ("ReduceMax" in nodes)
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "s = Shape<start=1>(x) y = Expand(gamma, s)",
+        "s = Shape<start=-9, end=-1>(x) f = Cast<to=1>(s) y = ReduceSumSquare(f)",
+        "a, b, c = Split<axis=-1, num_outputs=3>(x) y = Concat<axis=2>(c, a)",
+        "a, b, c = Split<axis=1, num_outputs=3>(x) y = Concat<axis=1>(c, b)",
+        "y = Transpose(x)",
+        "y = Clip(x)",
+        "a = Flatten<axis=2>(x) y = Gemm<alpha=0.3, transB=1>(a, plane)",
+        "s = Shape(x) mask_ = ConstantOfShape<value=bool[1] {1}>(s) y = Where(mask_, x, skip)",
+        "n = Constant<value=int64[4] {7, -7, 6, -1}>() d = Constant<value=int64[2,1] {3, -3}>() r = Mod(n, d)"
+        " y = Cast<to=1>(r)",
+    ],
+)
+def test_what_a_plugin_misreads_is_refused_as_it_is_and_respelled(nodes, tmp_path):
+    model = model_of(nodes, 18)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    assert len(find_problems(model)) == 1
+    assert_lowers_faithfully(model, tmp_path, {"x": X})
+
+
 def test_local_functions_are_inlined(tmp_path):
     functions = """
         <domain: "local", opset_import: ["": 20]> Inner (a) => (b) { b = Gelu(a) }

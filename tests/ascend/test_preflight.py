@@ -32,6 +32,8 @@ def only_problem(model, **options):
         ("[bad] y = com.microsoft.Inverse(x)", "--allow-op Inverse"),
         (f"y = If<then_branch={BRANCH}, else_branch=e () => (float[4,4] n) {{ n = Neg(x) }}>(c)", "Inverse"),
         ("[bad] y = Constant<value_int=1>()", "attribute `value`"),
+        ("[bad] y = ArgMax<select_last_index=1>(x)", "select_last_index"),
+        ("[bad] y = Unique<axis=0>(x)", "ignores axis"),
         ("[bad] y = Cast<to=17>(x)", "has no float8e4m3fn"),
         ('[bad] y, "" = TopK(x, ids)', "empty output"),
     ],
