@@ -87,15 +87,32 @@ class Activator {
       case ActivationKind::kSigmoid:
         return ApplySigmoid(x, first_, count);
       case ActivationKind::kTanh:
-        Convert(first_, x, count);
-        Tanh(x, first_, library_space_, count);
-        return PipeBarrier<PIPE_V>();
+        return ApplyTanh(x, count);
     }
   }
 
   __aicore__ inline void SquaredRelu(const LocalTensor<float>& x, uint32_t count) {
     Clip(x, 0, kInfinityBits, count);
     Mul(x, x, x, count);
+    PipeBarrier<PIPE_V>();
+  }
+
+  // Lambert's fraction, x / (1 + x^2 / (3 + x^2 / (5 + ...))). The library's Tanh cancels for small x.
+  __aicore__ inline void ApplyTanh(const LocalTensor<float>& x, uint32_t count) {
+    constexpr uint32_t kNineBits = 0x41100000;  // Past 9, tanh rounds to 1.
+    constexpr uint32_t kMinusNineBits = 0xC1100000;
+    constexpr int32_t kDeepestTerm = 29;
+    Clip(x, kMinusNineBits, kNineBits, count);
+    Mul(first_, x, x, count);
+    Duplicate(second_, static_cast<float>(kDeepestTerm), count);
+    PipeBarrier<PIPE_V>();
+    for (int32_t term = kDeepestTerm - 2; term > 0; term -= 2) {
+      Div(second_, first_, second_, count);
+      PipeBarrier<PIPE_V>();
+      Adds(second_, second_, static_cast<float>(term), count);
+      PipeBarrier<PIPE_V>();
+    }
+    Div(x, x, second_, count);
     PipeBarrier<PIPE_V>();
   }
 

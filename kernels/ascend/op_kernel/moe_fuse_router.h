@@ -41,9 +41,12 @@ class Router {
       Await<HardEvent::MTE2_V>();
       RepeatFirstRow(bias_, experts_.Rows(tiling_.tile_tokens), 0.0f);
     }
+    RequestLogits(tokens.begin, tokens.end);
     for (uint64_t token = tokens.begin; token < tokens.end; token += tiling_.tile_tokens) {
-      const Extent tile = experts_.Rows(Smaller(tiling_.tile_tokens, tokens.end - token));
-      ReadLogits(token, tile);
+      const Extent tile = TileAt(token, tokens.end);
+      ReceiveLogits(tile);
+      // The next tile arrives during this one's sort, which holds up the scalar pipe and with it any later request.
+      RequestLogits(token + tiling_.tile_tokens, tokens.end);
       ScoreAndKey(tile);
       sorter_.Descending(picked_, choice_pitch_, keys_, sorter_.Positions(), tile);
       const Extent choices = {tile.rows, tiling_.k, choice_pitch_};
@@ -57,11 +60,20 @@ class Router {
 
   __aicore__ inline bool LimitsGroups() const { return tiling_.kept_groups < tiling_.groups; }
 
-  __aicore__ inline void ReadLogits(uint64_t token, const Extent& tile) {
-    LocalTensor<T> logits = logit_queue_.AllocTensor<T>();
-    Load(logits, logits_[token * tiling_.experts], tile);
-    logit_queue_.EnQue(logits);
-    logits = logit_queue_.DeQue<T>();
+  __aicore__ inline Extent TileAt(uint64_t token, uint32_t end) const {
+    return experts_.Rows(Smaller(tiling_.tile_tokens, end - token));
+  }
+
+  __aicore__ inline void RequestLogits(uint64_t token, uint32_t end) {
+    if (token < end) {
+      const LocalTensor<T> logits = logit_queue_.AllocTensor<T>();
+      Load(logits, logits_[token * tiling_.experts], TileAt(token, end));
+      logit_queue_.EnQue(logits);
+    }
+  }
+
+  __aicore__ inline void ReceiveLogits(const Extent& tile) {
+    LocalTensor<T> logits = logit_queue_.DeQue<T>();
     Convert(scores_, logits, tile.Lanes());
     logit_queue_.FreeTensor(logits);
   }

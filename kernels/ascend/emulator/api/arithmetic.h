@@ -53,18 +53,6 @@ void MapWithScalar(const char* name, size_t count, Function function, const Loca
 inline constexpr auto kLarger = [](auto a, auto b) { return a > b || std::isnan(a) ? a : b; };
 inline constexpr auto kSmaller = [](auto a, auto b) { return a < b || std::isnan(a) ? a : b; };
 
-// A library function: several instructions that use `space`, and may not work in place.
-template <typename T, typename Function>
-void MapInLibrary(const char* name, size_t count, Function function, const LocalTensor<T>& to,
-                  const LocalTensor<T>& from, const LocalTensor<uint8_t>& space, size_t temporaries) {
-  Map(name, kComputesFloats<T>, count, function, to, from);
-  RequireApart(to, count, from, count);
-  RequireAligned(kBlockBytes, space);
-  for (size_t i = 0; i < temporaries * count; ++i) {
-    space.ReinterpretCast<float>().Write(i, {0, false});
-  }
-}
-
 }  // namespace emulator
 
 namespace AscendC {
@@ -104,14 +92,16 @@ void Exp(const LocalTensor<T>& to, const LocalTensor<T>& from, int32_t count) {
   emulator::Map("Exp", emulator::kComputesFloats<T>, count, [](float x) { return std::exp(x); }, to, from);
 }
 
+// A library function: several instructions that use `space`, and do not work in place.
 template <typename T>
 void Erf(const LocalTensor<T>& to, const LocalTensor<T>& from, const LocalTensor<uint8_t>& space, uint32_t count) {
-  emulator::MapInLibrary("Erf", count, [](float x) { return std::erf(x); }, to, from, space, 3);
-}
-
-template <typename T>
-void Tanh(const LocalTensor<T>& to, const LocalTensor<T>& from, const LocalTensor<uint8_t>& space, uint32_t count) {
-  emulator::MapInLibrary("Tanh", count, [](float x) { return std::tanh(x); }, to, from, space, 1);
+  constexpr size_t kTemporaries = 3;
+  emulator::Map("Erf", emulator::kComputesFloats<T>, count, [](float x) { return std::erf(x); }, to, from);
+  emulator::RequireApart(to, count, from, count);
+  emulator::RequireAligned(emulator::kBlockBytes, space);
+  for (size_t i = 0; i < kTemporaries * count; ++i) {
+    space.ReinterpretCast<float>().Write(i, {0, false});
+  }
 }
 
 template <typename T>
