@@ -19,7 +19,7 @@ from moe_fuse.passes.rewrite import Precision, Replacement
 from moe_fuse.passes.splice import splice
 from moe_fuse.passes.tracing.evaluation import Constants
 from moe_fuse.report import BlockReport, Progress, Report, Size, silent
-from moe_fuse.verify import verify
+from moe_fuse.verify import Verdict, verify
 
 StrPath = str | PathLike[str]
 
@@ -59,7 +59,7 @@ def fuse(
             if isinstance(found, Block):
                 builder = Builder(constants.graph.opset, next(prefixes))
                 replacement = Replacement(found, builder, writer, Precision(weights, compute, portable))
-                if _check(constants, replacement, path.parent, entry):
+                if _check(constants, replacement, writer, path.parent, entry):
                     replacements.append(replacement)
                 else:
                     writer.discard(replacement.tensors)
@@ -95,19 +95,32 @@ def _free_prefixes(graph: Graph) -> Iterator[str]:
     return (f"{prefix}/" for number in itertools.count() if (prefix := f"{DOMAIN}.{number}") not in taken)
 
 
-def _check(constants: Constants, replacement: Replacement, folder: Path, entry: BlockReport) -> bool:
+def _verify(constants: Constants, replacement: Replacement, writer: ModelWriter, folder: Path) -> Verdict:
+    if not replacement.lossy:
+        return verify(constants, replacement, None, folder)
+    builder = Builder(constants.graph.opset, f"{replacement.builder.prefix}exact/")
+    twin = Replacement(replacement.block, builder, writer, Precision())
+    try:
+        return verify(constants, twin, replacement, folder)
+    finally:
+        writer.discard(twin.tensors)
+
+
+def _check(
+    constants: Constants, replacement: Replacement, writer: ModelWriter, folder: Path, entry: BlockReport
+) -> bool:
     """Completes the block's entry with the outcome."""
     block = replacement.block
     try:
-        verdict = verify(constants, replacement, folder)
+        verdict = _verify(constants, replacement, writer, folder)
     except Declined as declined:
         entry["status"], entry["reason"] = "declined", declined.reason
         return False
     entry["error"], entry["tolerance"] = verdict.error, verdict.tolerance
     entry["weights"] = ", ".join(dict.fromkeys(map(_storage_name, replacement.storages)))
-    entry["lossy"] = any(storage.lossy for storage in replacement.storages)
+    entry["lossy"] = replacement.lossy
     if verdict.notes:
-        entry["notes"] = list(verdict.notes)
+        entry["notes"] = [*block.notes, *verdict.notes]
     output = constants.graph.producers[block.output]
     if output.scope == 0 and not any(
         n and n.call for n in (output, block.gate, constants.graph.producers.get(block.tokens))

@@ -6,6 +6,8 @@ from typing import Literal, NotRequired, TypedDict
 
 import onnx
 
+from moe_fuse.errors import MoeFuseError
+
 FORMAT = 1
 _METADATA_KEY = "moe_fuse.report"
 
@@ -36,7 +38,7 @@ class BlockReport(TypedDict):
     description: NotRequired[str]
     weights: NotRequired[str]  # how they are stored
     error: NotRequired[float]  # the worst token's relative L2 error on the probes
-    tolerance: NotRequired[float]  # the bound that `error` was held to
+    tolerance: NotRequired[float]  # what `diff` holds the block to
     lossy: NotRequired[bool]
     tensors: NotRequired[BlockTensors]
 
@@ -65,5 +67,8 @@ def record(model: onnx.ModelProto, blocks: list[BlockReport]) -> None:
 
 def recorded_blocks(model: onnx.ModelProto) -> list[BlockReport]:
     """What `record` stored; empty for a model that was never fused."""
-    entries = (json.loads(entry.value) for entry in model.metadata_props if entry.key == _METADATA_KEY)
-    return [block for entry in entries for block in entry["blocks"]]
+    try:
+        entries = (json.loads(entry.value) for entry in model.metadata_props if entry.key == _METADATA_KEY)
+        return [block for entry in entries for block in entry["blocks"] if block["status"]]
+    except (KeyError, TypeError, ValueError) as error:
+        raise MoeFuseError(f"the model's metadata {_METADATA_KEY!r} is damaged; fuse the original again") from error

@@ -28,10 +28,10 @@ _ORT_ERRORS = (
     ort_state.NotImplemented,
     ort_state.RuntimeException,
 )
-# The worst token's relative L2 error, by the coarsest type in the block or in its stored weights.
-_EXACT, _HALF = 1e-4, 1e-2
-_LOSSY = {"float16": 1e-2, "bfloat16": 3e-2, 8: 6e-2, 4: 0.5}
-_GATHER_BUDGET = 384 << 20  # bytes of weights that the original may copy in one run
+_EXACT, _HALF = 1e-4, 1e-2  # for the worst token, by the coarsest type in the block
+_LOSSY = {"float16": 1e-2, "bfloat16": 3e-2, 8: 6e-2, 4: 0.5}  # for the mean token, by the stored weights
+_HEADROOM = 1.5  # a user's tokens outnumber the probes', so their worst is worse
+_GATHER_BUDGET = 128 << 20  # bytes of weights that the original may copy in one run
 _LARGE_INPUT = 16.0  # enough to reach clamps, and little enough for float16
 
 Feed = dict[str, Array]
@@ -44,25 +44,43 @@ class Verdict:
     notes: tuple[str, ...]
 
 
-def verify(constants: Constants, replacement: Replacement, folder: Path) -> Verdict:
-    """Raises `Declined` if they disagree. `folder` holds the replacement's weights."""
-    block = replacement.block
+def verify(constants: Constants, exact: Replacement, lossy: Replacement | None, folder: Path) -> Verdict:
+    """Raises `Declined` if the original disagrees. `folder` holds the replacements' weights.
+
+    Rounding would hide a misreading, so a lossy replacement is only measured once its exact twin has passed.
+    """
+    block = exact.block
     expected, failures = _original_results(constants, block, folder)
     if not expected:
         raise Declined(f"onnxruntime cannot run the original block, so a fusion cannot be checked: {failures[0]}")
+    expected.append(_repeated(block, *expected[0]))
+    notes = () if block.notes or not failures else (f"the original fails on some inputs: {failures[0]}",)
+    error, tolerance = _errors(constants, exact, folder, expected).max(), _HALF if block.has_16_bit_steps else _EXACT
+    if not error <= tolerance:
+        raise Declined(f"the fused block differs from the original by {error:.2g}, past the tolerance of {tolerance:g}")
+    if lossy:
+        errors = _errors(constants, lossy, folder, expected)
+        usual = max(_LOSSY[8 if s.keeps_codes else s.op.bits or s.dtype.name] for s in lossy.storages if s.lossy)
+        if not errors.mean() <= max(usual, tolerance):
+            raise Declined(f"at this precision the block is off by {errors.mean():.2g} on average; choose a higher one")
+        error, tolerance = errors.max(), max(usual, tolerance, _HEADROOM * errors.max())
+    return Verdict(float(error), float(tolerance), notes)
+
+
+def _errors(constants: Constants, replacement: Replacement, folder: Path, expected: list[tuple[Feed, Array]]) -> Array:
+    """The relative L2 error of each token."""
+    block = replacement.block
     fused = Excerpt(constants, block, folder, replacement.builder.nodes)
     fused.model.graph.initializer.extend(replacement.tensors)
     bodies.attach(fused.model, replacement.builder.functions.values())
     try:
         session = _session(fused, folder, kernels=True)
-        error = max(_worst_error(block, feed, result, _run(session, fused, feed)) for feed, result in expected)
+        errors = np.concatenate([_token_errors(block, f, result, _run(session, fused, f)) for f, result in expected])
     except _ORT_ERRORS as failure:
         raise Declined(f"the fused block fails where the original runs: {_one_line(failure)}") from failure
-    tolerance = _tolerance(replacement)
-    if not error <= tolerance:
-        raise Declined(f"the fused block differs from the original by {error:.2g}, past the tolerance of {tolerance:g}")
-    notes = () if block.notes or not failures else (f"the original fails on some inputs: {failures[0]}",)
-    return Verdict(error, tolerance, notes)
+    if not errors.size:
+        raise Declined("the original gives no finite result on any probe, so a fusion cannot be checked")
+    return errors
 
 
 def _original_results(constants: Constants, block: Block, folder: Path) -> tuple[list[tuple[Feed, Array]], list[str]]:
@@ -80,10 +98,17 @@ def _original_results(constants: Constants, block: Block, folder: Path) -> tuple
     return results, failures
 
 
+def _repeated(block: Block, feed: Feed, result: Array) -> tuple[Feed, Array]:
+    """The same tokens over and over, so that the kernels' path for many rows runs at no cost to the original."""
+    sample = block.samples[-1]
+    repeated = {name: np.resize(value, sample[name].shape) for name, value in feed.items()}
+    return repeated, np.resize(result, block.output_shape.shape(sample[block.tokens].shape))
+
+
 def _session(excerpt: Excerpt, folder: Path, kernels: bool) -> ort.InferenceSession:
     options = runtime.session_options(kernels=kernels)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    options.enable_mem_pattern = False
     options.log_severity_level = 4
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
@@ -100,7 +125,7 @@ def _one_line(failure: Exception) -> str:
 
 
 def _feeds(block: Block) -> Iterator[Feed]:
-    """Every expert, one token, all tokens on the same experts, and inputs large enough to reach clamps."""
+    """All tokens on the same experts, every expert, one token, and inputs large enough to reach clamps."""
     experts, k = len(block.experts), block.router.k
     rng = np.random.default_rng(0)
 
@@ -123,17 +148,17 @@ def _feeds(block: Block) -> Iterator[Feed]:
     )
     affordable = [sample for sample in block.samples if count(sample) * copied <= _GATHER_BUDGET] or [block.samples[0]]
     small, large = affordable[:2][-1], affordable[:3][-1]
+    yield feed(small, favouring(np.zeros(count(small), int), experts, k))
     firsts = np.arange(0, experts, k)
     for start in range(0, len(firsts), count(large)):
         yield feed(large, favouring(np.resize(np.roll(firsts, -start), count(large)), experts, k))
     yield feed(affordable[0], shuffled(count(affordable[0]), experts))
-    yield feed(small, favouring(np.zeros(count(small), int), experts, k))
-    yield feed(affordable[-1], shuffled(count(affordable[-1]), experts), _LARGE_INPUT)
+    yield feed(large, shuffled(count(large), experts), _LARGE_INPUT)
 
 
-def _worst_error(block: Block, feed: Feed, expected: Array, actual: Array) -> float:
+def _token_errors(block: Block, feed: Feed, expected: Array, actual: Array) -> Array:
     if expected.shape != actual.shape:
-        return math.inf
+        return np.array([math.inf])
     logits = feed[block.logits].reshape(-1, len(block.experts))
     wanted, got = (result.reshape(len(logits), -1).astype(np.float64) for result in (expected, actual))
     comparable = np.isfinite(wanted).all(1)
@@ -142,9 +167,4 @@ def _worst_error(block: Block, feed: Feed, expected: Array, actual: Array) -> fl
         comparable &= ~reference.near_ties(block.router.op, logits, block.router.selection_bias, rounding)
     sizes = np.linalg.norm(wanted[comparable], axis=1)
     errors = np.linalg.norm((got - wanted)[comparable], axis=1) / np.maximum(sizes, 0.01 * sizes.max(initial=1e-30))
-    return float(np.nan_to_num(errors, nan=math.inf).max(initial=0))
-
-
-def _tolerance(replacement: Replacement) -> float:
-    lossy = [_LOSSY[8 if s.keeps_codes else s.op.bits or s.dtype.name] for s in replacement.storages if s.lossy]
-    return max([_HALF if replacement.block.has_16_bit_steps else _EXACT, *lossy])
+    return np.where(np.isnan(errors), math.inf, errors)

@@ -75,6 +75,7 @@ class Graph:
         self.names: set[str] = set()
         self._expander = Expander(self.model) if self.expand_calls and self.model.functions else None
         self._add_scope(self.model.graph)
+        self.loop_inputs = {value.name for scope in self.scopes[1:] for value in scope.input}
         self.nodes = self._live_nodes()
         self._sources = dict.fromkeys(self.initializers, Source.CONSTANTS)
         for index, node in enumerate(self.nodes):
@@ -82,6 +83,14 @@ class Graph:
             for name in node.reads:
                 self.consumers[name].append(node)
             self._sources.update(dict.fromkeys(node.outputs, self._source_of(node)))
+
+    @cached_property
+    def holds_16_bit_floats(self) -> bool:
+        """Whether an input, an output or a stored tensor is float16 or bfloat16."""
+        ends = (value.type.tensor_type.elem_type for value in (*self.model.graph.input, *self.model.graph.output))
+        literals = (a.t for node in self.nodes if node.op == "Constant" for a in node.proto.attribute)
+        stored = (tensor.data_type for tensor in (*self.initializers.values(), *literals))
+        return not {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}.isdisjoint((*ends, *stored))
 
     def source(self, name: str) -> Source:
         return self._sources.get(name, Source.DATA)

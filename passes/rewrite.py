@@ -57,6 +57,10 @@ class Replacement:
         weights = {} if block.weighs_input else {"mix": mix}
         self._finish(bodies.call(builder, MoECombine(), rows=rows, inverse=inverse, **weights)[0])
 
+    @property
+    def lossy(self) -> bool:
+        return any(storage.lossy for storage in self.storages)
+
     def _matrix(self, name: str, width: int, dtype: DType) -> Typed:
         """The value as [T,width] of `dtype`."""
         known = self.block.samples[0].get(name)

@@ -10,7 +10,7 @@ from moe_fuse.passes import quantised
 from moe_fuse.passes.declined import Declined
 from moe_fuse.passes.description import Block, KnownRouter, Projection
 from moe_fuse.passes.graph import Node, Source
-from moe_fuse.passes.reading.probes import Context
+from moe_fuse.passes.reading.probes import CROWD, Context
 from moe_fuse.passes.tracing.evaluation import Unknown
 from moe_fuse.passes.tracing.shapes import Outline, ShapeRule
 from moe_fuse.passes.weights import Lazy, join, lazy
@@ -35,7 +35,10 @@ _ACTIVATIONS: dict[str, ActivationKind] = {
 _READ = {"accuracy_level", "activation_alpha", "activation_beta", "activation_type", "block_size", "expert_weight_bits"}
 _READ |= {"k", "normalize_routing_weights", "swiglu_fusion", "swiglu_limit"}
 _NEUTRAL = {"quant_type": ("int",), "weights_prepacked": (0, -1)}
-_TOKEN_COUNTS = (1, 3, 16)
+_ALWAYS_NORMALISES = (
+    "onnxruntime's CPU QMoE renormalises even with normalize_routing_weights=0; so does the fused block"
+)
+_TOKEN_COUNTS = (1, 3, 16, CROWD)
 
 
 def read_contrib(node: Node, context: Context) -> Block:
@@ -77,7 +80,9 @@ def _read(node: Node, context: Context) -> Block:
     tokens, logits = node.inputs[:2]
     known = context.shapes((1, 1)).outline(tokens)
     dtype = known.dtype if known else first.dtype
-    router = MoERouter(experts, get("k", 1), select_on="logits", normalize=get("normalize_routing_weights", 0))
+    normalize = get("normalize_routing_weights", 0)
+    overruled = node.op == "com.microsoft.QMoE" and not normalize
+    router = MoERouter(experts, get("k", 1), select_on="logits", normalize=normalize or int(overruled))
     return Block(
         node,
         tokens,
@@ -89,6 +94,7 @@ def _read(node: Node, context: Context) -> Block:
         ShapeRule(None),
         tuple({tokens: Outline((1, n, width), dtype), logits: Outline((n, experts), dtype)} for n in _TOKEN_COUNTS),
         has_16_bit_steps=dtype != FLOAT32,
+        notes=(_ALWAYS_NORMALISES,) * overruled,
     )
 
 

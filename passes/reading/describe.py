@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from moe_fuse.arrays import BFLOAT16, FLOAT16
+from moe_fuse.arrays import BFLOAT16, FLOAT16, FLOAT32, DType
 from moe_fuse.passes.declined import Declined
 from moe_fuse.passes.description import Block, KeptRouter, KnownRouter
+from moe_fuse.passes.graph import Source
 from moe_fuse.passes.reading import kept_router, readers, weighted_sum
-from moe_fuse.passes.reading.probes import outline
+from moe_fuse.passes.reading.probes import CROWD, outline
 from moe_fuse.passes.reading.roster import Owners, read_roster
 from moe_fuse.passes.reading.router import expert_choices, owner, read_router
 from moe_fuse.passes.reading.survey import Survey
@@ -31,7 +32,6 @@ def describe(survey: Survey) -> Block:
     if shape is None or other_addends:
         raise Declined("the block's result does not follow the shape of its input", nodes[-1])
     kept = [*addends, *((*router.ids, *router.mix) if isinstance(router, KeptRouter) else ())]
-    values = [trace.values.get(name) for node in nodes for name in (*node.data_inputs, *node.outputs)]
     return Block(
         survey.site.gate,
         survey.tokens.name,
@@ -42,7 +42,7 @@ def describe(survey: Survey) -> Block:
         runs[0].output.dtype,
         shape,
         _samples(survey),
-        has_16_bit_steps=any(getattr(value, "dtype", "bool") in (FLOAT16, BFLOAT16) for value in values),
+        has_16_bit_steps=_has_16_bit_steps(survey, readings[0].layers[0].matrix.dtype),
         weighs_input=weighs_input,
         addends=addends,
         shapes_read=readers.shapes_read(runs, nodes, kept),
@@ -64,10 +64,25 @@ def _read_routing(survey: Survey) -> tuple[KnownRouter | KeptRouter, Owners]:
     return known, [[[owner(term.weight) or 0 for term in terms] for terms in run.terms] for run in runs]
 
 
+def _has_16_bit_steps(survey: Survey, weights: DType) -> bool:
+    """In a 16-bit model, more precision does no harm. In a float32 model, rounding is an operation like any other."""
+    trace = survey.runs[0].trace
+    narrow = [
+        node
+        for node in survey.nodes
+        for name in (*node.outputs, *node.data_inputs)
+        if getattr(trace.values.get(name), "dtype", FLOAT32) in (FLOAT16, BFLOAT16)
+    ]
+    rounding = next((node for node in narrow if trace.graph.source(node.outputs[0]) is Source.DATA), None)
+    if rounding and weights == trace.probe.tokens.dtype == FLOAT32 and not trace.graph.holds_16_bit_floats:
+        raise Declined(f"{rounding.op} rounds to 16 bits in a float32 model, which the fused block would not", rounding)
+    return bool(narrow)
+
+
 def _samples(survey: Survey) -> tuple[dict[str, Outline], ...]:
     trace = survey.runs[0].trace
     taken_in = dict.fromkeys(name for node in survey.nodes for name in node.reads if trace.is_outside(name))
-    sizes = [(1, 1), (1, 3), (2, survey.length), (3, survey.length + 1)]
+    sizes = [(1, 1), (1, 3), (2, survey.length), (3, max(survey.length + 1, CROWD // 3))]
     return tuple(
         {name: outline(shapes, name) for name in taken_in}
         for shapes in (survey.tokens.shapes(survey.context, size) for size in sizes)

@@ -31,7 +31,8 @@ def refuse_unseen_branches(nodes: list[Node], traces: list[Trace]) -> None:
 
 def refuse_limits(nodes: list[Node], small: Trace, large: Trace) -> None:
     for node in nodes:
-        if node.op in _BOUNDING or node.op in ("Slice", "TopK"):
+        is_constant = small.graph.source(node.outputs[0]) is Source.CONSTANTS
+        if not is_constant and (node.op in _BOUNDING or node.op in ("Slice", "TopK")):
             for before, after in zip(_rivals(node, small), _rivals(node, large), strict=False):
                 growths = [(now, now - then) for then, now in zip(before, after, strict=True)]
                 for (count, gain), (bound, pace) in itertools.permutations(growths, 2):

@@ -11,6 +11,7 @@ from moe_fuse.passes.tracing.evaluation import Constants
 from moe_fuse.passes.tracing.shapes import Derived, Outline, Shapes
 
 Size = tuple[int, int]  # the batch and the length of the model's inputs
+CROWD = 48  # the tokens of a block's largest sample: enough to take a kernel's path for many rows
 
 
 @dataclass

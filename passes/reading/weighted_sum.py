@@ -69,13 +69,16 @@ def obstacle(trace: Trace, explored: list[Node], output: Node | None) -> Decline
     beyond = set(output.outputs if output else ())  # what follows the sum is no part of the block
     in_router: list[Declined] = []
     in_experts: list[Declined] = []
+    later: set[Declined] = set()  # what goes wrong only beyond the sum
     for node in explored:
         name = node.outputs[0]
         value = trace.values[name]
         if not beyond.isdisjoint(node.data_inputs):
             beyond.update(node.outputs)
         joins_sum = any(given in trace.routed and given not in beyond for given in node.data_inputs)
-        if joins_sum and isinstance(value, Unknown):
+        if isinstance(value, Unknown) and not joins_sum:
+            later.add(value.cause)
+        elif isinstance(value, Unknown) and value.cause not in later:
             is_fatal = name in trace.from_rows or isinstance(value.cause, OriginalFails)
             (in_experts if is_fatal else in_router).append(value.cause)
     # Where there is a sum, an unknown step on routing numbers alone is a side output, such as an auxiliary loss.

@@ -62,7 +62,7 @@ class Chooser:
         if len(axes) != 1:
             raise Declined("takes a maximum across tokens")
         count = concrete.array(extra).item() if node.op == "TopK" else 1
-        largest = node.attributes.get("largest", node.op != "ReduceMin")
+        largest = node.attributes.get("largest", node.op != "ReduceMin") == 1
         picked, positions = self._select(node, cells, axes[0], count, largest)
         if node.op == "TopK":
             return picked, positions

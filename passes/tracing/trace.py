@@ -26,6 +26,7 @@ FROZEN_SPLIT = (
     "Split has the tokens per expert of the traced input frozen into it, so the export is wrong for any other input; "
     "export again with transformers 5 (`moe-fuse export`) or torch.onnx.export(dynamo=True)"
 )
+_IN_A_LOOP = "the experts take turns in a Loop or Scan; export with that loop unrolled, by tracing and not by scripting"
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ class Trace(Evaluation):
     def given(self, name: str) -> Any:
         if self.graph.source(name) is Source.CONSTANTS:
             return self._constants[name]
+        if name in self.graph.loop_inputs:
+            return Unknown(Declined(_IN_A_LOOP))
         if self.is_outside(name):
             return Unknown(Declined(f"the block also depends on {name!r}", self.graph.producers.get(name)))
         return None
