@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 FOLDER = Path(__file__).parents[1] / "models" / "corpus"
+_FURTHER_FOLDER = Path(__file__).parent / "exports" / "files"
 
 
 @dataclass(frozen=True)
 class Export:
+    folder: Path
     name: str
     form: str
     expect: str
@@ -22,23 +24,27 @@ class Export:
 
     @property
     def path(self):
-        return FOLDER / f"{self.name}.onnx"
+        return self.folder / f"{self.name}.onnx"
 
     @property
     def inputs_path(self):
-        return FOLDER / f"{self.name}.inputs.npz"
+        return self.folder / f"{self.name}.inputs.npz"
 
     def inputs(self):
         return dict(np.load(self.inputs_path))
 
 
-EXPORTS = {
-    row["name"]: Export(*(row[key] for key in ("name", "form", "expect", "dtype", "moe_blocks", "experts", "top_k")))
-    for row in json.loads((FOLDER / "manifest.json").read_text())
-}
+def _listed(folder):
+    keys = ("name", "form", "expect", "dtype", "moe_blocks", "experts", "top_k")
+    rows = json.loads((folder / "manifest.json").read_text())
+    return {row["name"]: Export(folder, *(row[key] for key in keys)) for row in rows}
 
 
-def for_exports(wanted=lambda export: True):
+EXPORTS = _listed(FOLDER)
+FURTHER_EXPORTS = _listed(_FURTHER_FOLDER)  # a selection of what tests/exports/generate.py writes
+
+
+def for_exports(wanted=lambda export: True, among=EXPORTS):
     """Parametrises a test's `export` argument."""
-    chosen = [export for export in EXPORTS.values() if wanted(export)]
+    chosen = [export for export in among.values() if wanted(export)]
     return pytest.mark.parametrize("export", chosen, ids=[export.name for export in chosen])

@@ -1,4 +1,5 @@
 """Existing exports after onnxslim, onnxruntime's offline optimiser and onnxruntime's quantisers."""
+# ruff: noqa: SIM905
 
 import json
 import shutil

@@ -1,4 +1,5 @@
 """The MoE blocks of the installed transformers, and a few whole one-layer models."""
+# ruff: noqa: SIM905
 
 import importlib
 import inspect

@@ -1,0 +1,69 @@
+"""Exports of other families, spellings and optimisers than the corpus's."""
+
+import onnx
+import onnxruntime as ort
+import onnxslim
+import pytest
+
+from moe_fuse.compare.inputs import InputMaker
+from tests.corpus import FURTHER_EXPORTS, for_exports
+from tests.passes.running import EXACT, TOLERANCES, assert_agree, fuse, statuses
+
+STATUSES = {"fuse": "fused", "fuse-experts": "experts-fused"}
+# What the report must say of each export that cannot be fused whole.
+REASONS = {
+    "longcat_flash_v527_batched_mm_hf": "experts that compute nothing",
+    "mixtral_loop_ts_dynamic_int8": "DynamicQuantizeLinear",
+    "nemotron_h_v527_eager_ts": "frozen while tracing",
+    "own_gather_unweighted_mean_ts": "never weighted",
+    "own_near_capacity_ts": "capacity",
+    "own_near_clamped_outputs_ts": "clip",
+    "own_near_cumulative_capacity_ts": "capacity",
+    "own_near_expert_choice_ts": "ranks tokens against each other",
+    "own_near_last_expert_wins_ts": "overwrites",
+    "own_near_leaky_relu_ts": "LeakyRelu",
+    "own_near_merged_weights_ts": "MatMul",
+    "own_near_small_weights_dropped_ts": "the router stays",
+    "own_near_swapped_slots_ts": "do not all meet the same weights",
+    "own_near_widths_ts": "unlike expert 0",
+}
+
+
+@for_exports(lambda export: export.name not in REASONS, among=FURTHER_EXPORTS)
+def test_fuses_and_agrees(export, tmp_path):
+    report, fused = fuse(export.path, tmp_path)
+    assert statuses(report) == [STATUSES[export.expect]] * export.blocks
+    onnx.checker.check_model(report["output"])
+    feeds = [export.inputs(), *(InputMaker(fused).make(1, seed) for seed in range(4))]
+    assert_agree(export.path, fused, feeds, TOLERANCES.get(export.dtype, EXACT))
+
+
+@for_exports(lambda export: export.name in REASONS, among=FURTHER_EXPORTS)
+def test_a_near_miss_is_declined_or_kept_exactly(export, tmp_path):
+    report, fused = fuse(export.path, tmp_path)
+    assert len(report["blocks"]) == export.blocks
+    assert all(REASONS[export.name] in block["reason"] for block in report["blocks"]), report["blocks"]
+    if fused:
+        assert_agree(export.path, fused, [export.inputs()])
+
+
+def _onnxslim(model, folder):
+    return onnxslim.slim(model)
+
+
+def _onnxruntime(model, folder):
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(folder / "optimised.onnx")
+    options.log_severity_level = 4
+    ort.InferenceSession(model.SerializeToString(), options)
+    return onnx.load(options.optimized_model_filepath)
+
+
+@pytest.mark.parametrize("optimiser", [_onnxslim, _onnxruntime])
+@for_exports(lambda export: export.expect == "fuse")
+def test_an_optimised_corpus_file_still_fuses(export, optimiser, tmp_path):
+    optimised = optimiser(onnx.load(export.path), tmp_path)
+    report, fused = fuse(optimised, tmp_path)
+    assert statuses(report) == ["fused"] * export.blocks, report["blocks"]
+    assert_agree(optimised, fused, [export.inputs()], TOLERANCES.get(export.dtype, EXACT))

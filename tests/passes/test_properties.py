@@ -1,0 +1,85 @@
+"""Both directions: what keeps a block's meaning keeps it fusable, and what changes it is never fused to another."""
+
+import contextlib
+
+import numpy as np
+import onnx
+import pytest
+
+from moe_fuse import MoeFuseError, fusion
+from moe_fuse.verify import Verdict
+from tests.corpus import EXPORTS, for_exports
+from tests.passes.editing import Editor
+from tests.passes.mutations import MUTATIONS, extra_operation
+from tests.passes.rewrites import REWRITES
+from tests.passes.running import EXACT, TOLERANCES, assert_agree, error, fuse, open_session, statuses
+
+# One of each form, with no attention around it to soak up the mutations.
+BARE_BLOCKS = [
+    "mixtral_block_loop_dynamo",
+    "deepseekv2_block_gather_dynamo",
+    "deepseekv2_block_sorted_ts",
+    "llama4_block_dense_dynamo",
+    "hand_dense_linears",
+    "hand_dense_einsum",
+    "hand_gather_gelu",
+    "hand_gather_swiglu",
+]
+
+
+@for_exports(lambda export: export.expect == "fuse")
+def test_rewrites_that_keep_the_meaning_still_fuse(export, tmp_path, seed=0):
+    model = onnx.load(export.path)
+    editor = Editor(model, export.inputs(), seed)
+    for rewrite in REWRITES:
+        rewrite(editor)
+    report, fused = fuse(model, tmp_path)
+    assert statuses(report) == ["fused"] * export.blocks, report["blocks"]
+    assert_agree(export.path, fused, [export.inputs()], TOLERANCES.get(export.dtype, EXACT))
+
+
+def _results(model, feeds, kernels=False):
+    """The first output for each feed, or None where the model cannot compute a finite one."""
+    results = [None] * len(feeds)
+    with contextlib.suppress(Exception):  # onnxruntime's errors share no narrower base
+        session = open_session(model, kernels)
+        for index, feed in enumerate(feeds):
+            with contextlib.suppress(Exception):
+                results[index] = session.run(None, feed)[0]
+    return [result if result is not None and result.size and np.isfinite(result).all() else None for result in results]
+
+
+def check_mutation(export, mutation, seed, folder):
+    """Returns whether the mutant was fused."""
+    model, feed = onnx.load(export.path), export.inputs()
+    editor = Editor(model, feed, seed)
+    mutation(editor, editor.some(lambda node: node.op_type != "Constant", 1))
+    try:
+        report, fused = fuse(model, folder)
+    except MoeFuseError:
+        assert _results(model, [feed]) == [None], "only a model that cannot run may be refused"
+        return False
+    assert all(block["reason"] for block in report["blocks"] if block["status"] != "fused")
+    if fused is None:
+        return False
+    [(name, x)] = feed.items()
+    feeds = [{name: value} for value in (x, x * 300, x[:1, :1], np.tile(x[:1, :1], (1, 600, 1)))]
+    for expected, actual in zip(_results(model, feeds), _results(fused, feeds, kernels=True), strict=True):
+        if expected is not None:
+            assert actual is not None
+            assert error(expected, actual) < 1e-4
+    return True
+
+
+@pytest.mark.parametrize("name", BARE_BLOCKS)
+def test_a_mutation_is_reproduced_or_declined(name, tmp_path):
+    fused = [check_mutation(EXPORTS[name], mutation, seed, tmp_path) for mutation in MUTATIONS for seed in range(4)]
+    assert any(fused)
+    assert not all(fused)
+
+
+@pytest.mark.parametrize("name", BARE_BLOCKS)
+def test_structure_alone_refuses_an_extra_operation(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(fusion, "verify", lambda *_: Verdict(0, 0, ()))
+    fused = [check_mutation(EXPORTS[name], extra_operation, seed, tmp_path) for seed in range(4, 12)]
+    assert not all(fused)
