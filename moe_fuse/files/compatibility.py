@@ -11,7 +11,6 @@ from moe_fuse.errors import MoeFuseError
 from moe_fuse.files import walk
 from moe_fuse.files.widening import widen_bfloat16
 
-_STANDARD_DOMAINS = ("", "ai.onnx")
 _BASE_IR, _BASE_OPSET = 7, 13
 
 
@@ -24,7 +23,7 @@ def runnable(proto: onnx.ModelProto) -> onnx.ModelProto:
     model.CopyFrom(proto)
     model.ir_version = min(model.ir_version, newest_ir_version())
     imports = [*model.opset_import, *(entry for function in model.functions for entry in function.opset_import)]
-    too_new = [entry for entry in imports if entry.domain in _STANDARD_DOMAINS and entry.version > newest_opset()]
+    too_new = [entry for entry in imports if entry.domain in walk.STANDARD_DOMAINS and entry.version > newest_opset()]
     if too_new:
         _check_same_meaning(model, max(entry.version for entry in too_new))
     for entry in too_new:
@@ -63,7 +62,7 @@ def _loads(ir_version: int, opset: int) -> bool:
 
 
 def _check_same_meaning(model: onnx.ModelProto, opset: int) -> None:
-    nodes = (node for scope in walk.scopes(model) for node in scope.node if node.domain in _STANDARD_DOMAINS)
+    nodes = (node for scope in walk.scopes(model) for node in scope.node if node.domain in walk.STANDARD_DOMAINS)
     for node in nodes:
         if not _means_the_same(node.op_type, frozenset(attribute.name for attribute in node.attribute), opset):
             raise MoeFuseError(

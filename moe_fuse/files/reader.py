@@ -1,9 +1,7 @@
 """Opens a model without loading its external data, or says why it cannot be used."""
 
-import itertools
 import os
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +11,7 @@ from onnx import TensorProto, numpy_helper
 
 from moe_fuse.arrays import Array
 from moe_fuse.errors import MoeFuseError
-from moe_fuse.files import formats, tensors, walk
+from moe_fuse.files import formats, nodes, tensors, walk
 from moe_fuse.files.data import DataFiles
 
 
@@ -63,8 +61,8 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
 
 def _open(path: Path) -> ModelFile:
     proto = _parse(path)
-    for scope in walk.scopes(proto):
-        _number_repeated_names(scope)
+    nodes.check(proto)
+    nodes.number_repeated_names(proto)
     external = []
     ends: dict[str, int] = defaultdict(int)
     for tensor, _ in walk.tensors(proto):
@@ -95,14 +93,3 @@ def _parse(path: Path) -> onnx.ModelProto:
     if not proto.HasField("graph") or not proto.opset_import:
         raise MoeFuseError(f"{fault}: it lacks a graph or an opset; export or download it again")
     return proto
-
-
-def _number_repeated_names(scope: walk.Scope) -> None:
-    """onnxruntime refuses two nodes of one name, and a report could not tell them apart."""
-    taken = {node.name for node in scope.node}
-    numbers: dict[str, Iterator[int]] = {}
-    for node in scope.node:
-        if (name := node.name) in numbers:
-            node.name = next(new for number in numbers[name] if (new := f"{name}#{number}") not in taken)
-        elif name:
-            numbers[name] = itertools.count(2)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, TensorProto
 
 Scope = GraphProto | FunctionProto
+STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 def scopes(model: ModelProto) -> Iterator[Scope]:

@@ -160,6 +160,20 @@ def test_damaged_tensors_are_named(source, cause):
     assert cause in refusal(source)
 
 
+@pytest.mark.parametrize("name", [b"first", b"Reshape", b"then_branch", b"rows", b"local"])
+def test_names_must_be_text(source, name):
+    source.write_bytes(source.read_bytes().replace(name, "专家".encode("gbk") + name[4:]))
+    assert "is not UTF-8" in refusal(source)
+
+
+@pytest.mark.parametrize("value", [helper.make_attribute("value", 1.5), {"name": "value", "type": "TENSOR"}])
+def test_attributes_must_have_their_operators_type(source, value):
+    model = onnx.load(source, load_external_data=False)
+    model.graph.node.append(onnx.NodeProto(name="odd", op_type="Constant", output=["odd"], attribute=[value]))
+    source.write_bytes(model.SerializeToString())
+    assert "attribute 'value' of node 'odd' has the wrong type" in refusal(source)
+
+
 def test_corrupted_bytes_give_a_model_or_a_refusal(source, output):
     whole, rng, refused = source.read_bytes(), random.Random(0), 0
     for _ in range(400):

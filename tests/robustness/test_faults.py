@@ -76,7 +76,7 @@ def test_a_refusal_is_one_line_and_status_2(source, capsys, cause, command):
 @pytest.mark.parametrize("name", ["model.onnx", DATA])
 def test_nothing_may_overwrite_the_input(source, capsys, option, name):
     before = contents(source.parent)
-    assert "overwrite" in refusal(capsys, source, option, source.with_name(name))
+    assert "choose another" in refusal(capsys, source, option, source.with_name(name))
     assert contents(source.parent) == before
 
 
