@@ -127,7 +127,8 @@ def beyond_ram() -> None:
 @app.command()
 def matching() -> None:
     """Loop-form graphs of 5 and of 48 layers, each with 128 tiny experts. Needs torch."""
-    layer = export_loop_layer(TINY_EXPERTS)
+    with scratch() as folder:
+        layer = export_loop_layer(folder / "layer.onnx", TINY_EXPERTS)
     for layers in (5, 48):
         with scratch() as folder:
             write_stacked_model(folder / "model.onnx", layer, layers)

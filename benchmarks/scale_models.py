@@ -1,6 +1,5 @@
 """The large models that scale.py measures. None is ever whole in memory."""
 
-import io
 from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
@@ -32,7 +31,8 @@ def expert_weights(sizes: Sizes, expert: int) -> list[Array]:
 def write_gather_model(path: Path, sizes: Sizes, layers: int, filled: Container[int]) -> None:
     """SwiGLU blocks whose logits are a token's first features. Experts not in `filled` are holes in a sparse file."""
     data = path.with_suffix(".data")
-    builder, stacks, x = Builder(18, ""), [], "x"
+    builder, x = Builder(18, ""), "x"
+    stacks: list[TensorProto] = []
     matrix_bytes = 4 * sizes.hidden * sizes.width
     stack_bytes = sizes.experts * matrix_bytes
     for _ in range(layers):
@@ -64,7 +64,7 @@ def _gather_block(builder: Builder, x: str, k: int, gate: str, up: str, down: st
     return op("Add", x, op("ReduceSum", weighted, [1, 3], keepdims=0))
 
 
-def export_loop_layer(sizes: Sizes) -> onnx.ModelProto:
+def export_loop_layer(path: Path, sizes: Sizes) -> onnx.ModelProto:
     """One block with a Python loop over its experts, traced by PyTorch."""
     import torch
     from torch.nn import Linear, Module, ModuleList, functional
@@ -90,13 +90,12 @@ def export_loop_layer(sizes: Sizes) -> onnx.ModelProto:
             return x + y
 
     torch.manual_seed(0)
-    file = io.BytesIO()
     example = (torch.randn(8 * sizes.experts, sizes.hidden),)
     axes = {"x": {0: "tokens"}, "y": {0: "tokens"}}
     torch.onnx.export(
-        Layer(), example, file, input_names=["x"], output_names=["y"], dynamic_axes=axes, opset_version=17, dynamo=False
+        Layer(), example, path, input_names=["x"], output_names=["y"], dynamic_axes=axes, opset_version=17, dynamo=False
     )
-    return onnx.ModelProto.FromString(file.getvalue())
+    return onnx.load(path)
 
 
 def write_stacked_model(path: Path, layer: onnx.ModelProto, layers: int) -> None:
