@@ -49,9 +49,12 @@ build_operators() {
       -out "$scratch/project"
     mode=1
   done
+  rm -f project/op_kernel/*_tiling.h # newer releases put a stub here
   cp -rf ops/op_host ops/op_kernel ops/framework project
 
   cd project
+  # ATC imports a package's kernels by its vendor's name, so the default would clash with the user's own operators.
+  sed -i 's/"customize"/"moe_fuse"/' CMakePresets.json
   local advice="check that cmake, make and g++ are installed, and report a compiler error with the CANN version"
   build_step "the operators did not build: $advice" bash build.sh
   # build.sh can report success after a failed step.
@@ -60,6 +63,7 @@ build_operators() {
   build_step "the operator package did not install" bash "${installers[0]}" --install-path="$scratch/opp"
 
   cd "$here"
+  chmod -R u+w "$scratch/opp"
   cp -a "$scratch/opp" opp
   # The installer's own file names the temporary folder.
   rm -f opp/vendors/*/bin/set_env.bash

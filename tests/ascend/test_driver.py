@@ -44,7 +44,7 @@ def test_builds_installs_and_converts(convert, calls, tmp_path):
         "--precision_mode_v2=origin",
         "--log=info",
     ]
-    assert (calls / "opp_path").read_text() == str(output / "opp/vendors/customize")
+    assert (calls / "opp_path").read_text() == str(output / "opp/vendors/moe_fuse")
     generated = (calls / "msopgen").read_text().splitlines()
     for number, (line, kernel) in enumerate(zip(generated, KERNELS, strict=True)):
         assert f"-f onnx -c ai_core-{SOC} -lan cpp -op {kernel} -m {min(number, 1)} " in line

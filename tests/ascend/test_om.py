@@ -37,7 +37,7 @@ def test_runs_at_a_shape_that_the_om_takes(compare, calls, tmp_path, options, li
     assert outcome.status == 0, outcome.err
     seen = json.loads((calls / "ais_bench").read_text())
     assert (seen["dymDims"], seen["dymShape"], bool(seen["outputSize"])) == (listed, ranged, bool(ranged))
-    assert seen["opp_path"] == str(tmp_path / "out/opp/vendors/customize")
+    assert seen["opp_path"] == str(tmp_path / "out/opp/vendors/moe_fuse")
 
 
 def test_a_wrong_answer_fails(compare, monkeypatch):

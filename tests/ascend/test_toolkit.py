@@ -18,10 +18,14 @@ pytestmark = pytest.mark.skipif(not TOOLKIT, reason="ASCEND_HOME_PATH names no C
 # Keeps the project that it was asked to build, and packs only the project's installer.
 CMAKE = """
 [[ $1 != --version ]] || exec echo "cmake version 3.22.0"
-[[ $* == *"--target package"* ]] || exit 0
+[[ $* == *--target*package* ]] || exit 0
 cp -r . "$CALLS/project"
-mkdir -p packages/vendors/customize/op_proto/lib
-echo 'exec bash scripts/install.sh "$@"' >build_out/custom_opp_any.run
+mkdir -p packages/vendors/moe_fuse/op_proto/lib
+installer=scripts/install.sh # from CANN 8.5 on, the toolkit keeps it
+[[ -f $installer ]] || installer=$ASCEND_HOME_PATH/tools/tikcpp/ascendc_kernel_cmake/fwk_modules/$installer
+sed s/vendor_name=customize/vendor_name=moe_fuse/ "$installer" >install.sh
+# Newer installers look for the libraries, which were not built.
+echo 'exec bash install.sh "$@" --force' >build_out/custom_opp_any.run
 """
 
 
@@ -51,4 +55,5 @@ def test_our_sources_replace_every_stub_of_the_real_msopgen(command, calls, fuse
     assert (project / "framework/onnx_plugin/CMakeLists.txt").exists()
     (preset,) = json.loads((project / "CMakePresets.json").read_text())["configurePresets"]
     assert preset["cacheVariables"]["ASCEND_COMPUTE_UNIT"]["value"] == "ascend910b"
+    assert preset["cacheVariables"]["vendor_name"]["value"] == "moe_fuse"
     assert (Path((calls / "opp_path").read_text()) / "op_proto/lib").is_dir()

@@ -19,9 +19,9 @@ C_TYPES = {FLOAT16: "half", BFLOAT16: "bfloat16_t", FLOAT32: "float", np.dtype(n
 
 # Those of the toolkit's CPU build of a kernel, for Atlas A2.
 KERNEL_FLAGS = (
-    "-std=c++17 -DASCENDC_CPU_DEBUG=1 -D__CCE_KT_TEST__=1 -DASCENDC_DEBUG=1 -D__CCE_AICORE__=220 -D__DAV_C220__"
-    " -D__NPU_ARCH__=2201 -Wno-unused-parameter"
-).split()
+    *("-std=c++17", "-Wno-unused-parameter", "-DASCENDC_CPU_DEBUG=1", "-D__CCE_KT_TEST__=1", "-DASCENDC_DEBUG=1"),
+    *("-D__CCE_AICORE__=220", "-D__DAV_C220__", "-D__NPU_ARCH__=2201"),
+)
 KERNEL_INCLUDES = (
     "tools/tikicpulib/lib/include",
     "include",
@@ -33,6 +33,7 @@ KERNEL_INCLUDES = (
     "asc/include",
     "asc/include/basic_api",
     "asc/include/adv_api",
+    "asc/impl",
     "asc/impl/basic_api",
 )
 
