@@ -64,4 +64,4 @@ def _check_attribute(node: NodeProto, attribute: AttributeProto, opset: int) -> 
 @functools.cache
 def _attribute_types(operator: str, opset: int) -> dict[str, int]:
     attributes = defs.get_schema(operator, opset).attributes if defs.has(operator, opset) else {}
-    return {name: attribute.type.value for name, attribute in attributes.items()}
+    return {name: int(entry.type) for name, entry in attributes.items()}  # type: ignore[call-overload]
