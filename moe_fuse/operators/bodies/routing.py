@@ -13,7 +13,7 @@ _SCORINGS = {"softmax": "Softmax", "sigmoid": "Sigmoid", "none": "Identity"}
 
 
 def router(body: Builder, op: MoERouter, types: dict[str, DType]) -> list[str]:
-    # A spare token, dropped below: in onnxruntime 1.22, TopK kills the process when it gets no rows.
+    # A spare token, dropped below: in onnxruntime 1.27, TopK kills the process when it gets no rows.
     logits = body.op("Pad", body.cast("logits", FLOAT32), [0, 0, 1, 0])
     scores = body.op(_SCORINGS[op.scoring], logits)
     keys = logits if op.select_on == "logits" else scores
