@@ -15,9 +15,10 @@ from moe_fuse.passes.reading import contrib
 from moe_fuse.passes.reading.describe import describe
 from moe_fuse.passes.reading.probes import Context, Tokens
 from moe_fuse.passes.reading.survey import NotRouter, Survey
-from moe_fuse.passes.tracing.evaluation import Constants, is_float
+from moe_fuse.passes.tracing.evaluation import INVALID_OPERANDS, Constants, is_float
 from moe_fuse.passes.tracing.shapes import Derived, Outline
 
+UNFORESEEN = "moe-fuse could not read this block"
 _FROZEN = (
     "the original cannot run on an input that reaches every expert ({}), so a size was frozen while tracing; "
     "export again with transformers 5 (`moe-fuse export`) or torch.onnx.export(dynamo=True)"
@@ -50,8 +51,12 @@ class Reader:
 
     def read(self, candidate: Site | Node) -> Block | Refusal | None:
         """None where the candidate proves to be no MoE. Call it in the order of the graph."""
-        with np.errstate(all="ignore"):
-            found = self._read_operator(candidate) if isinstance(candidate, Node) else self._read_site(candidate)
+        try:
+            with np.errstate(all="ignore"):
+                found = self._read_operator(candidate) if isinstance(candidate, Node) else self._read_site(candidate)
+        except INVALID_OPERANDS as error:  # one odd block must not cost the user the others
+            node = candidate if isinstance(candidate, Node) else candidate.gate
+            return Refusal(node, f"{UNFORESEEN} ({error!r}); please report it")
         if not isinstance(found, Block):
             return found
         if reason := self._unsupported(found):

@@ -12,6 +12,7 @@ import numpy as np
 from moe_fuse.passes.declined import Declined
 from moe_fuse.passes.graph import Node, Source
 from moe_fuse.passes.tracing.concrete import COMPARISONS
+from moe_fuse.passes.tracing.evaluation import Unknown
 from moe_fuse.passes.tracing.layout import RESHAPES
 from moe_fuse.passes.tracing.trace import Trace
 
@@ -43,7 +44,7 @@ def refuse_limits(nodes: list[Node], small: Trace, large: Trace) -> None:
 def _rivals(node: Node, trace: Trace) -> list[list[float]]:
     """Groups of quantities that the node holds against each other."""
     values: list[Any] = [trace.values.get(name) for name in node.inputs]
-    if not hasattr(trace.values.get(node.outputs[0]), "shape"):
+    if any(isinstance(value, Unknown) for value in values) or not hasattr(trace.values.get(node.outputs[0]), "shape"):
         return []
     if node.op == "TopK":
         return [[values[0].shape[node.attributes.get("axis", -1)], _largest(values[1])]]

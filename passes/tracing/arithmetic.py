@@ -120,6 +120,13 @@ def _reduce(node: Node, cells: Cells, axes: Array | None = None) -> Any:
     return result if node.attributes.get("keepdims", 1) else without(result, reduced)
 
 
+def _normalise(node: Node, cells: Cells) -> Cells:
+    if node.attributes.get("p", 2) != 1:
+        raise Declined("divides by a norm other than the sum")
+    axis = normalize_axis_index(node.attributes.get("axis", -1), cells.ndim)
+    return elementwise(operator.truediv, cells, total(cells.map(lambda x: x.apply("abs")), [axis]))
+
+
 def softmax(cells: Cells, axis: int) -> Cells:
     if cells.axis is not None:
         raise Declined("takes a softmax of the tokens' rows")
@@ -135,5 +142,6 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("ReduceL1", "ReduceMean", "ReduceSum"), _reduce),
     "Clip": _clip,
     "LogSoftmax": lambda node, cells: _softmax(node, cells).map(lambda x: x.apply("log")),
+    "LpNormalization": _normalise,
     "Softmax": _softmax,
 }

@@ -25,7 +25,7 @@ OPERATORS = SELECTIONS | {"ReduceMax", "ReduceMin", *concrete.COMPARISONS}
 class Choice:
     node: Node
     keys: Cells | None  # rivals along the last axis; None for a node that is not understood
-    best: Array | None = None  # the positions of the largest keys, if that is what was chosen
+    best: Array | None = None  # the positions of the largest keys; None for a comparison
 
     @property
     def picks(self) -> Array:
@@ -80,10 +80,10 @@ class Chooser:
         if count > cells.shape[axis]:
             raise ValueError(f"cannot take {count} of {cells.shape[axis]}")
         keys = replace(cells, codes=np.moveaxis(cells.codes, axis, -1))
+        keys = keys if largest else keys.map(lambda key: key * -1.0)
         # Without the selection bias, a probe reaches any expert that it favours.
-        estimates = self._estimate(node, keys, biased=False)
-        best = reference.best(estimates if largest else -estimates, count)
-        self.choices.append(Choice(node, keys, best if largest else None))
+        best = reference.best(self._estimate(node, keys, biased=False), count)
+        self.choices.append(Choice(node, keys, best))
         positions = np.moveaxis(best, -1, axis)
         return replace(cells, codes=np.take_along_axis(cells.codes, positions, axis)), positions
 

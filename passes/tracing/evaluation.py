@@ -18,7 +18,7 @@ from moe_fuse.passes.weights import Lazy, mapped, stored
 TensorReader = Callable[[onnx.TensorProto], Array]
 _EAGER_ELEMENTS = 64
 # What NumPy raises on operands that onnxruntime would refuse too.
-_INVALID_OPERANDS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+INVALID_OPERANDS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Evaluation:
             if self.graph.source(node.outputs[0]) is Source.CONSTANTS:
                 raise concrete.ExpansionError(f"the constant at node {node.label!r} {error}; export again") from None
             return Unknown(Declined(f"{node.op} {error}", node))
-        except _INVALID_OPERANDS as error:
+        except INVALID_OPERANDS as error:
             return self.failed(node, inputs, OriginalFails(f"{node.op} fails: {error}", node))
 
     def failed(self, node: Node, inputs: list[Any], cause: Declined) -> Any:

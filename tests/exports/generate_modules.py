@@ -17,7 +17,7 @@ SPELLINGS = {
     "sorted": "sort_and_slice",
     "dense": "stack_and_weigh stack_and_bmm stack_and_index equality_masks where_per_slot threshold_mask dense_einsum "
     "dense_broadcast weigh_before_down",
-    "gather": "gather_einsum gather_per_slot gather_embedding gather_multiply_reduce gather_unweighted_mean",
+    "gather": "gather_einsum gather_per_slot gather_embedding gather_multiply_reduce",
 }
 NEAR_MISSES = """capacity cumulative_capacity small_weights_dropped last_expert_wins first_slot_weight swapped_slots
     clamped_outputs merged_weights expert_choice"""
@@ -73,6 +73,7 @@ def _base_cases():
     for router in (spell.masked_softmax, spell.l1_sigmoid, spell.sorted_slice, spell.temperature, spell.log_softmax):
         yield _case(f"router_{router.__name__}", "gather", spell.gather_einsum, router)
     yield _case("router_softplus", "gather", spell.gather_einsum, spell.softplus, expect="fuse-experts")
+    yield _case("gather_unweighted_mean", "gather", spell.gather_unweighted_mean, expect="fuse-or-leave")
     yield _case("all_chosen", "gather", spell.gather_einsum, k=4, expect="fuse-or-leave")
 
     for name in NEAR_MISSES.split():

@@ -1,11 +1,14 @@
 """Fuses models and compares them on onnxruntime, apart from the product's own checks."""
 
+import contextlib
+
 import numpy as np
 import onnx
 import onnxruntime as ort
 
 import moe_fuse
 from moe_fuse.files import runnable
+from moe_fuse.passes.read import UNFORESEEN
 
 TOLERANCES = {"float16": 1e-2, "bfloat16": 3e-2}
 EXACT = 2e-5
@@ -45,12 +48,32 @@ def assert_agree(original, fused, feeds, tolerance=EXACT, outputs=slice(1)):
                 assert error(expected, actual) <= tolerance, f"kernels={kernels}"
 
 
+def results(model, feeds, kernels=False):
+    """The first output for each feed, or None where the model cannot compute a finite one."""
+    outputs = [None] * len(feeds)
+    with contextlib.suppress(Exception):  # onnxruntime's errors share no narrower base
+        session = open_session(model, kernels)
+        for index, feed in enumerate(feeds):
+            with contextlib.suppress(Exception):
+                outputs[index] = session.run(None, feed)[0]
+    return [result if result is not None and result.size and np.isfinite(result).all() else None for result in outputs]
+
+
+def assert_same_results(original, fused, feeds, tolerance=1e-4):
+    """Wherever the original, which may be broken, has one."""
+    for expected, actual in zip(results(original, feeds), results(fused, feeds, kernels=True), strict=True):
+        if expected is not None:
+            assert actual is not None
+            assert error(expected, actual) < tolerance
+
+
 def fuse(model, folder, **options):
     """The report, and the fused model if one was written. `model` is a path or a proto."""
     if isinstance(model, onnx.ModelProto):
         (folder / "model.onnx").write_bytes(model.SerializeToString())
         model = folder / "model.onnx"
     report = moe_fuse.fuse(model, folder / "fused.onnx", **options)
+    assert not any(UNFORESEEN in block.get("reason", "") for block in report["blocks"]), report["blocks"]
     return report, onnx.load(report["output"]) if report["output"] else None
 
 

@@ -1,6 +1,7 @@
 """Exports of other families, spellings and optimisers than the corpus's."""
 
 import onnx
+import onnx_graphsurgeon
 import onnxruntime as ort
 import onnxslim
 import pytest
@@ -60,7 +61,14 @@ def _onnxruntime(model, folder):
     return onnx.load(options.optimized_model_filepath)
 
 
-@pytest.mark.parametrize("optimiser", [_onnxslim, _onnxruntime])
+def _graphsurgeon(model, folder):
+    if any(attribute.name == "value_float" for node in model.graph.node for attribute in node.attribute):
+        pytest.skip("onnx-graphsurgeon turns this model's scalars into float64, which breaks it")
+    graph = onnx_graphsurgeon.import_onnx(model).fold_constants().cleanup().toposort()
+    return onnx_graphsurgeon.export_onnx(graph, ir_version=model.ir_version)
+
+
+@pytest.mark.parametrize("optimiser", [_onnxslim, _onnxruntime, _graphsurgeon])
 @for_exports(lambda export: export.expect == "fuse")
 def test_an_optimised_corpus_file_still_fuses(export, optimiser, tmp_path):
     optimised = optimiser(onnx.load(export.path), tmp_path)

@@ -1,7 +1,5 @@
 """Both directions: what keeps a block's meaning keeps it fusable, and what changes it is never fused to another."""
 
-import contextlib
-
 import numpy as np
 import onnx
 import pytest
@@ -12,7 +10,7 @@ from tests.corpus import EXPORTS, for_exports
 from tests.passes.editing import Editor
 from tests.passes.mutations import MUTATIONS, extra_operation
 from tests.passes.rewrites import REWRITES
-from tests.passes.running import EXACT, TOLERANCES, assert_agree, error, fuse, open_session, statuses
+from tests.passes.running import EXACT, TOLERANCES, assert_agree, assert_same_results, fuse, results, statuses
 
 # One of each form, with no attention around it to soak up the mutations.
 BARE_BLOCKS = [
@@ -38,17 +36,6 @@ def test_rewrites_that_keep_the_meaning_still_fuse(export, tmp_path, seed=0):
     assert_agree(export.path, fused, [export.inputs()], TOLERANCES.get(export.dtype, EXACT))
 
 
-def _results(model, feeds, kernels=False):
-    """The first output for each feed, or None where the model cannot compute a finite one."""
-    results = [None] * len(feeds)
-    with contextlib.suppress(Exception):  # onnxruntime's errors share no narrower base
-        session = open_session(model, kernels)
-        for index, feed in enumerate(feeds):
-            with contextlib.suppress(Exception):
-                results[index] = session.run(None, feed)[0]
-    return [result if result is not None and result.size and np.isfinite(result).all() else None for result in results]
-
-
 def check_mutation(export, mutation, seed, folder):
     """Returns whether the mutant was fused."""
     model, feed = onnx.load(export.path), export.inputs()
@@ -57,17 +44,14 @@ def check_mutation(export, mutation, seed, folder):
     try:
         report, fused = fuse(model, folder)
     except MoeFuseError:
-        assert _results(model, [feed]) == [None], "only a model that cannot run may be refused"
+        assert results(model, [feed]) == [None], "only a model that cannot run may be refused"
         return False
     assert all(block["reason"] for block in report["blocks"] if block["status"] != "fused")
     if fused is None:
         return False
     [(name, x)] = feed.items()
     feeds = [{name: value} for value in (x, x * 300, x[:1, :1], np.tile(x[:1, :1], (1, 600, 1)))]
-    for expected, actual in zip(_results(model, feeds), _results(fused, feeds, kernels=True), strict=True):
-        if expected is not None:
-            assert actual is not None
-            assert error(expected, actual) < 1e-4
+    assert_same_results(model, fused, feeds)
     return True
 
 

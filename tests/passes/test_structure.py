@@ -5,7 +5,9 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
+import moe_fuse
 from moe_fuse import MoeFuseError
+from moe_fuse.passes import read
 from tests.passes.running import assert_agree, fuse, statuses
 from tests.passes.sketch import EXPERTS, FEED, HIDDEN, Sketch
 
@@ -55,6 +57,16 @@ def test_a_declined_block_does_not_stop_the_others(tmp_path):
     assert statuses(report) == ["fused", "declined", "fused"]
     assert report["blocks"][1]["node"].startswith("Softsign")
     assert_agree(_one_odd_block(), fused, [FEED])
+
+
+def test_nor_does_a_fault_in_the_pass(tmp_path, monkeypatch):
+    steps = iter([lambda survey: {}["key"], read.describe])
+    monkeypatch.setattr(read, "describe", lambda survey: next(steps)(survey))
+    sketch = Sketch()
+    onnx.save(sketch.model(sketch.block(sketch.block())), tmp_path / "model.onnx")
+    report = moe_fuse.fuse(tmp_path / "model.onnx")
+    assert statuses(report) == ["declined", "fused"]
+    assert "KeyError" in report["blocks"][0]["reason"]
 
 
 def test_strict_writes_nothing_if_a_block_is_declined(tmp_path):
