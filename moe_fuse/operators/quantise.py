@@ -9,7 +9,7 @@ from moe_fuse.arrays import Array
 from moe_fuse.errors import MoeFuseError
 
 # By bits. Four bits need short blocks to stay accurate; eight do not, and long blocks multiply faster.
-BLOCK_SIZES = {8: 128, 4: 32}
+BLOCK_SIZES = {8: 64, 4: 32}
 # Half the size of float32 with the same range. Codes are fitted to the rounded scale, so rounding it costs nothing.
 SCALE_TYPE = np.dtype(ml_dtypes.bfloat16)
 

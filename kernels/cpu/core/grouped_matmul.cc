@@ -10,6 +10,12 @@ namespace {
 // so they should stay in cache.
 constexpr int64_t kMaxBlockRows = 192;
 
+// Wide spans read memory faster, but even one token should have work for every thread.
+constexpr int64_t kFewestSpans = 32;
+
+// An output of this size would only push rows and weights out of the cache.
+constexpr int64_t kStreamedBytes = 2 << 20;
+
 // Returns the number of experts.
 int64_t CheckOffsets(const Tensor& offsets, int64_t rows) {
   RequireTensor("offsets", offsets, Type::kInt32, {kAnyExtent});
@@ -102,13 +108,15 @@ RowBlock* BlockWithMostLeft(std::vector<RowBlock>& blocks, int strips) {
 }
 
 // A thread has a block to itself for as long as there are fresh ones, since that prepares each row once and reads
-// weights in order. Then it joins the others in theirs, so that all finish within a strip of each other.
+// weights in order. Then it joins the others in theirs, so that all finish within a span of each other.
 void MultiplyBlocks(const Level& level, const MatmulJob& job, std::vector<RowBlock>& blocks, Host& host) {
   std::atomic<size_t> next_block = 0;
-  host.ParallelFor(std::min<int64_t>(host.Threads(), blocks.size() * job.strips), [&](int64_t) {
-    for (size_t fresh = next_block++; fresh < blocks.size(); fresh = next_block++) level.multiply(job, blocks[fresh]);
-    while (RowBlock* block = BlockWithMostLeft(blocks, job.strips)) level.multiply(job, *block);
-  });
+  host.ParallelFor(std::min<int64_t>(host.Threads(), blocks.size() * CeilDiv(job.strips, job.span_strips)),
+                   [&](int64_t) {
+                     for (size_t fresh = next_block++; fresh < blocks.size(); fresh = next_block++)
+                       level.multiply(job, blocks[fresh]);
+                     while (RowBlock* block = BlockWithMostLeft(blocks, job.strips)) level.multiply(job, *block);
+                   });
 }
 
 }  // namespace
@@ -131,8 +139,12 @@ void GroupedMatmul::Run(const Level& level, Host& host) const {
   job.strips = static_cast<int>(CeilDiv(out_features, gated ? kPanelWidth : kStripWidth));
   SetWeights(host, experts, job);
   job.y = static_cast<std::byte*>(host.Output(0, x.type, {rows, out_features}));
+  job.streams_output = x.type == Type::kFloat32 && rows * out_features * SizeOf(x.type) >= kStreamedBytes &&
+                       out_features % kPanelWidth == 0 && reinterpret_cast<uintptr_t>(job.y) % 64 == 0;
 
   std::vector<RowBlock> blocks = CutIntoBlocks(offsets.As<int32_t>(), experts);
+  job.span_strips = kSpanStrips;
+  while (job.span_strips > 1 && std::ssize(blocks) * job.strips < kFewestSpans * job.span_strips) job.span_strips /= 2;
   MultiplyBlocks(level, job, blocks, host);
 }
 

@@ -11,6 +11,8 @@ namespace moe_fuse {
 // A strip is a pair of panels: the columns that are multiplied, activated and stored together.
 constexpr int kPanelWidth = 16;
 constexpr int kStripWidth = 2 * kPanelWidth;
+// A span is the neighbouring strips that a thread takes at a time: this many, unless there is little work.
+constexpr int kSpanStrips = 4;
 
 // One of a GroupedMatmul's inputs that is laid out in panels.
 struct Panels {
@@ -30,9 +32,11 @@ struct MatmulJob {
   const float* bias;
   Panels weights, scales, zero_points;  // plain weights have no panel_bytes
   int strips;                           // per expert
+  int span_strips;
+  bool streams_output;  // y is whole, aligned cache lines of float32, and too large to stay in cache
 };
 
-// Consecutive rows of one expert. Any number of threads multiply it, each taking the next strip that is left.
+// Consecutive rows of one expert. Any number of threads multiply it, each taking the next span that is left.
 struct alignas(64) RowBlock {
   int64_t expert = 0;
   int64_t first_row = 0;

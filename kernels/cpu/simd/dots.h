@@ -19,12 +19,27 @@ struct Dot {
   static constexpr int kLaneBytes = 4;
   // The longest group that a Sum holds, or that the inputs' precision allows. Zero if the weights have no scales.
   static constexpr int kMaxGroup = 0;
-  // Whether Weights() leaves the zero point in, and what it has already taken off.
-  static constexpr bool kKeepsZeroPoint = false;
-  static constexpr float kCodeOffset = 0;
+  // Whether Weights() costs enough to be worth sharing among more rows.
+  static constexpr bool kUnpacks = false;
+  // The code that stands for zero when none are stored, and whether Weights() subtracts the zero point.
+  static constexpr int kZeroPoint = 0;
+  static constexpr bool kSubtractsZeroPoints = false;
 
   MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int, Float) { return Load<Int>(lanes); }
-  MOE_FUSE_INLINE static Float Total(Sum sum) { return Convert<Float>(sum); }
+  MOE_FUSE_INLINE static Sum Start(const RowGroup&) { return Sum{}; }
+  MOE_FUSE_INLINE static Float Total(Float sum, const RowGroup&) { return sum; }
+};
+
+// Integer codes of kBits by integer inputs; with no bits, signed integers.
+template <int kBits, int kDepth, int kParts, Encoding kEncoding>
+struct IntegerDot : Dot<kDepth, kParts, kEncoding, Int> {
+  static constexpr int kMaxGroup = kEncoding == Encoding::kInt8 ? 64 : 128;
+  static constexpr int kZeroPoint = (1 << kBits) / 2;
+  static constexpr int kZeroPointInProducts = kZeroPoint;
+
+  // A load, where subtracting afterwards would take an arithmetic unit.
+  MOE_FUSE_INLINE static Int Start(const RowGroup& group) { return Int{} + (kBits ? group.start : 0); }
+  MOE_FUSE_INLINE static Float Total(Int sum, const RowGroup& group) { return Convert<Float>(sum) * group.scale; }
 };
 
 MOE_FUSE_INLINE Int SplatLane(const std::byte* input) { return Int{} + Load<int32_t>(input); }
@@ -44,10 +59,12 @@ struct Float32Weights : FloatDot<1> {
 
 struct Float16Weights : FloatDot<1> {
   static constexpr int kLaneBytes = 2;
+  static constexpr bool kUnpacks = true;
   MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int, Float) { return LoadFloat16(lanes); }
 };
 
 struct Bfloat16Weights : FloatDot<2> {
+  static constexpr bool kUnpacks = true;
   MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int part, Float) {
     const Bits pairs = Load<Bits>(lanes);
     return BitCast<Float>(part == 0 ? pairs << 16 : pairs & 0xFFFF0000);
@@ -57,6 +74,8 @@ struct Bfloat16Weights : FloatDot<2> {
 template <int kBits>
 struct CodesAsFloats : FloatDot<32 / kBits> {
   static constexpr int kMaxGroup = kChunk;
+  static constexpr int kZeroPoint = 1 << (kBits - 1);
+  static constexpr bool kSubtractsZeroPoints = true;
   MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int part, Float zero_point) {
     const Bits codes = Load<Bits>(lanes) >> (part % 4 * 8 + part / 4 * 4) & ((1 << kBits) - 1);
     return Convert<Float>(BitCast<Int>(codes)) - zero_point;
@@ -75,9 +94,8 @@ struct Bfloat16Pairs : Dot<2, 1, Encoding::kBfloat16, Float> {
 
 #if defined(MOE_FUSE_X86)
 // Twice the products per instruction that float32 has.
-template <int kDepth>
-struct WordDot : Dot<kDepth, kDepth / 2, Encoding::kInt16, Int> {
-  static constexpr int kMaxGroup = 128;
+template <int kBits, int kDepth>
+struct WordDot : IntegerDot<kBits, kDepth, kDepth / 2, Encoding::kInt16> {
   MOE_FUSE_INLINE static Int Add(Int sum, Int weights, const std::byte* input) {
     return DotWords(sum, weights, SplatLane(input));
   }
@@ -89,42 +107,41 @@ MOE_FUSE_INLINE Int Nibbles(const std::byte* lanes, int part) {
 }
 
 #if defined(MOE_FUSE_BYTE_DOT)
-template <int kDepth>
-struct ByteDot : Dot<kDepth, kDepth / 4, Encoding::kInt8, Int> {
-  static constexpr int kMaxGroup = 64;  // any longer, and an outlier takes the precision from too many inputs
-  static constexpr bool kKeepsZeroPoint = true;
+template <int kBits>
+struct ByteDot : IntegerDot<kBits, 32 / kBits, 8 / kBits, Encoding::kInt8> {
   MOE_FUSE_INLINE static Int Add(Int sum, Int weights, const std::byte* input) {
     return DotBytes(sum, weights, SplatLane(input));
   }
 };
 
-struct Int8Codes : ByteDot<4> {
-  static constexpr float kCodeOffset = kDotBytesIsSigned ? 128 : 0;
+struct Int8Codes : ByteDot<8> {
+  static constexpr int kZeroPointInProducts = kDotBytesIsSigned ? 0 : kZeroPoint;
   MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int, Float) {
     return BitCast<Int>(Load<Bits>(lanes) ^ (kDotBytesIsSigned ? 0x80808080 : 0));
   }
 };
 
-struct Int4Codes : ByteDot<8> {
+struct Int4Codes : ByteDot<4> {
   MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int part, Float) { return Nibbles(lanes, part); }
 };
 #elif defined(MOE_FUSE_X86)
 // Without VNNI, products of full bytes saturate. Avoiding that costs as much as int16 does, which is more precise.
-struct Int8Codes : WordDot<4> {
-  static constexpr bool kKeepsZeroPoint = true;
+struct Int8Codes : WordDot<8, 4> {
   MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int part, Float) {
     return WidenBytePair(Load<Int>(lanes), part);
   }
 };
 
-struct Int4Codes : Dot<8, 2, Encoding::kInt8, Int> {
+struct Int4Codes : IntegerDot<4, 8, 2, Encoding::kInt8> {
   static constexpr int kMaxGroup = 32;  // each int16 sum gets 16 products of at most 15 * 127
-  static constexpr bool kKeepsZeroPoint = true;
   MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int part, Float) { return Nibbles(lanes, part); }
   MOE_FUSE_INLINE static Int Add(Int sum, Int weights, const std::byte* input) {
     return DotSmallBytes(sum, weights, SplatLane(input));
   }
-  MOE_FUSE_INLINE static Float Total(Int sum) { return Convert<Float>(DotWords(Int{}, sum, Int{} + 0x00010001)); }
+  MOE_FUSE_INLINE static Int Start(const RowGroup&) { return Int{}; }
+  MOE_FUSE_INLINE static Float Total(Int sum, const RowGroup& group) {
+    return IntegerDot::Total(DotWords(IntegerDot::Start(group), sum, Int{} + 0x00010001), group);
+  }
 };
 #endif
 

@@ -7,82 +7,119 @@
 namespace moe_fuse {
 namespace {
 
-// Products are summed over this many inputs at a time. That bounds the scratch for decoded weights, and rounding
-// error stops growing with K as it does in one long sum.
-constexpr int kChunk = 512;
+enum class Encoding { kFloat32, kBfloat16, kInt16, kInt8 };
 
-// A group is a run of inputs over which both operands keep their scale.
+// Products are summed over one chunk of inputs at a time. That bounds the scratch for decoded weights, and rounding
+// error stops growing with K as it does in one long sum.
+constexpr int kChunk = 256;
+
+// A group is a run of inputs over which both operands keep their scale. In a longer one, an outlier would take the
+// precision from too many of its neighbours.
 constexpr int kMinGroup = 16;
 constexpr int kMaxGroups = kChunk / kMinGroup;
-
-enum class Encoding { kFloat32, kBfloat16, kInt16, kInt8 };
 
 // 128 products of two such values just fit an int32.
 constexpr float kInt16Limit = 4095;
 // Keeps the reciprocal of a scale finite.
 constexpr float kSmallestMagnitude = 1e-30f;
 
+struct RowGroup {
+  float scale;    // value = integer * scale
+  float sum;      // of those values
+  int32_t start;  // takes the weights' implied zero point out of a sum of integer products
+};
+
 // A chunk of one row. Its fixed size lets a tile reach all its rows from one register.
 struct alignas(64) RowChunk {
   std::byte values[kChunk * sizeof(float)];
-  struct {
-    float scale;  // value = integer * scale
-    float sum;    // of those values, for the weights' zero points
-  } groups[kMaxGroups];
+  RowGroup groups[kMaxGroups];
   std::byte skew[64];  // an odd number of cache lines in all, so that rows fall in different sets
 };
 
-// Turns the floats of one group into integers, in place.
-template <class Integer>
-MOE_FUSE_INLINE void QuantiseGroup(RowChunk& row, int group, int size, float limit) {
-  const std::byte* floats = row.values + group * size * sizeof(float);
-  std::byte* integers = row.values + group * size * sizeof(Integer);
+// Turns `size` floats, each times `factor`, into integers.
+template <class Dot>
+MOE_FUSE_INLINE RowGroup QuantiseGroup(const std::byte* floats, int size, float factor, std::byte* integers) {
+  constexpr bool kBytes = Dot::kEncoding == Encoding::kInt8;
+  constexpr float kLimit = kBytes ? 127 : kInt16Limit;
   Int largest = MagnitudeBits(Splat(kSmallestMagnitude));
+  MOE_FUSE_UNROLL
   for (int i = 0; i < size; i += kLanes) largest = Max(largest, MagnitudeBits(Load<Float>(floats + i * sizeof(float))));
   const float magnitude = BitCast<float>(Reduce<int32_t>(largest, [](auto a, auto b) { return Max(a, b); }));
 
-  const Float factor = Splat(limit / magnitude);
+  const Float inverse = Splat(kLimit / magnitude);
   Bits sum = {};
+  MOE_FUSE_UNROLL
   for (int i = 0; i < size; i += kLanes) {
-    const Bits rounded = RoundProduct(Load<Float>(floats + i * sizeof(float)), factor);
-    Store(Convert<Vector<Integer>>(Convert<Vector<uint16_t>>(rounded)), integers + i * sizeof(Integer));
+    const Bits rounded = RoundProduct(Load<Float>(floats + i * sizeof(float)), inverse);
+    if (kBytes) {
+      StoreBytes(rounded, integers + i);
+    } else {
+      Store(Convert<Vector<uint16_t>>(rounded), integers + 2 * i);
+    }
     sum += rounded;
   }
-  const auto total = static_cast<int32_t>(Reduce<uint32_t>(sum, [](auto a, auto b) { return a + b; }));
-  const float scale = magnitude * (1 / limit);
-  row.groups[group] = {scale, scale * static_cast<float>(total)};
+  const float scale = magnitude * (1 / kLimit) * factor;
+  if (Dot::kZeroPoint == 0) return {scale, 0, 0};
+  const uint32_t total = Reduce<uint32_t>(sum, [](auto a, auto b) { return a + b; });
+  return {scale, scale * static_cast<float>(static_cast<int32_t>(total)),
+          static_cast<int32_t>(-total * Dot::kZeroPointInProducts)};
+}
+
+// Writes `count` values times `factor` as `stored`, and pads them with zeros to `padded`.
+MOE_FUSE_INLINE void CopyFloats(Type type, const std::byte* from, int count, float factor, Type stored, int padded,
+                                std::byte* to) {
+  int i = 0;
+  for (; i < count; i += kLanes) {
+    StoreFloats(stored, LoadFloats(type, from + i * SizeOf(type), count - i) * factor, to + i * SizeOf(stored));
+  }
+  for (; i < padded; i += kLanes) StoreFloats(stored, Float{}, to + i * SizeOf(stored));
+}
+
+// The size of a group is a constant here, so that its loops unroll and neighbouring groups overlap.
+template <class Dot, int kGroup = Dot::kMaxGroup>
+MOE_FUSE_INLINE void QuantiseChunk(const std::byte* floats, int groups, int group_size, float factor, RowChunk& row) {
+  if constexpr (kGroup > kMinGroup) {
+    if (group_size < kGroup) return QuantiseChunk<Dot, kGroup / 2>(floats, groups, group_size, factor, row);
+  }
+  constexpr int kGroupBytes = kGroup * (Dot::kEncoding == Encoding::kInt8 ? 1 : 2);
+  for (int g = 0; g < groups; ++g) {
+    row.groups[g] =
+        QuantiseGroup<Dot>(floats + g * kGroup * sizeof(float), kGroup, factor, row.values + g * kGroupBytes);
+  }
 }
 
 // Pads `count` values with zeros to whole groups.
-template <Encoding kEncoding>
+template <class Dot>
 MOE_FUSE_INLINE void EncodeChunk(Type type, const std::byte* from, int count, float factor, int group_size,
                                  RowChunk& row) {
-  constexpr Type kStored = kEncoding == Encoding::kBfloat16 ? Type::kBfloat16 : Type::kFloat32;
-  const int groups = (count + group_size - 1) / group_size;
-  int i = 0;
-  for (; i < count; i += kLanes) {
-    const Float x = LoadFloats(type, from + i * SizeOf(type), count - i) * factor;
-    StoreFloats(kStored, x, row.values + i * SizeOf(kStored));
-  }
-  for (; i < groups * group_size; i += kLanes) StoreFloats(kStored, Float{}, row.values + i * SizeOf(kStored));
-  for (int group = 0; group < groups; ++group) {
-    if constexpr (kEncoding == Encoding::kInt16) QuantiseGroup<uint16_t>(row, group, group_size, kInt16Limit);
-    if constexpr (kEncoding == Encoding::kInt8) QuantiseGroup<uint8_t>(row, group, group_size, 127);
+  const int groups = (count + group_size - 1) / group_size, padded = groups * group_size;
+  if constexpr (Dot::kEncoding == Encoding::kFloat32 || Dot::kEncoding == Encoding::kBfloat16) {
+    constexpr Type kStored = Dot::kEncoding == Encoding::kFloat32 ? Type::kFloat32 : Type::kBfloat16;
+    CopyFloats(type, from, count, factor, kStored, padded, row.values);
+  } else {
+    alignas(64) std::byte floats[kChunk * sizeof(float)];
+    const bool in_place = type == Type::kFloat32 && count == padded;
+    if (!in_place) CopyFloats(type, from, count, 1, Type::kFloat32, padded, floats);
+    QuantiseChunk<Dot>(in_place ? from : floats, groups, group_size, factor, row);
   }
 }
 
 // Fills chunks[chunk * block.rows + row].
-template <Encoding kEncoding>
+template <class Dot>
 void GatherRows(const MatmulJob& job, const RowBlock& block, int group_size, RowChunk* chunks) {
   const int64_t depth = job.op.in_features, size = SizeOf(job.type);
+  const auto source = [&](int row) {
+    const int64_t sorted = block.first_row + Min(row, block.rows - 1);
+    return job.x + (job.order ? job.order[sorted] / job.op.k : sorted) * depth * size;
+  };
   for (int row = 0; row < block.rows; ++row) {
-    const int64_t sorted = block.first_row + row;
-    const std::byte* x = job.x + (job.order ? job.order[sorted] / job.op.k : sorted) * depth * size;
-    const float factor = job.mix ? job.mix[job.order[sorted]] : 1;
+    const std::byte *x = source(row), *later = source(row + 2);
+    for (int line = 0; line < 4; ++line) Prefetch(later + 64 * line);  // the hardware takes it from there
+    const float factor = job.mix ? job.mix[job.order[block.first_row + row]] : 1;
     for (int64_t first = 0; first < depth; first += kChunk) {
       const int count = static_cast<int>(Min<int64_t>(kChunk, depth - first));
-      RowChunk& chunk = chunks[first / kChunk * block.rows + row];
-      EncodeChunk<kEncoding>(job.type, x + first * size, count, factor, group_size, chunk);
+      EncodeChunk<Dot>(job.type, x + first * size, count, factor, group_size,
+                       chunks[first / kChunk * block.rows + row]);
     }
   }
 }

@@ -23,7 +23,8 @@
 #endif
 
 // Loops over registers must unroll, or their arrays stay in memory.
-#define MOE_FUSE_UNROLL _Pragma("GCC unroll 16")
+#define MOE_FUSE_UNROLL _Pragma("GCC unroll 32")
+#define MOE_FUSE_UNROLL_BY_8 _Pragma("GCC unroll 8")
 #define MOE_FUSE_INLINE [[gnu::always_inline]] inline
 
 namespace moe_fuse {
@@ -70,6 +71,27 @@ template <class To, class From>
 MOE_FUSE_INLINE To BitCast(From value) {
   static_assert(sizeof(To) == sizeof(From));
   return Load<To>(&value);
+}
+
+// Into the second-level cache. Any address will do.
+MOE_FUSE_INLINE void Prefetch(const std::byte* address) { __builtin_prefetch(address, 0, 2); }
+
+// Makes the compiler load again what it would otherwise keep, at the cost of a register that a tile cannot spare.
+MOE_FUSE_INLINE void ForgetLoads() { asm volatile("" ::: "memory"); }
+
+// Past the caches, which spares reading the line first. `to` is aligned, and FinishStreaming() must follow.
+MOE_FUSE_INLINE void StoreStreaming(Float value, std::byte* to) {
+#if defined(MOE_FUSE_X86) && !defined(MOE_FUSE_EMULATE_AVX512)
+  MOE_FUSE_X86(stream_ps)(reinterpret_cast<float*>(to), value);
+#else
+  Store(value, to);
+#endif
+}
+
+MOE_FUSE_INLINE void FinishStreaming() {
+#if defined(MOE_FUSE_X86)
+  _mm_sfence();
+#endif
 }
 
 // Converts each lane's value.
@@ -123,6 +145,20 @@ MOE_FUSE_INLINE Bits LoadWords(const std::byte* from) {
 #endif
 }
 
+// One byte to a lane, zero-extended.
+MOE_FUSE_INLINE Int LoadBytes(const std::byte* from) {
+  return Convert<Int>(Convert<Vector<uint16_t>>(Load<Vector<uint8_t>>(from)));
+}
+
+// The low byte of each lane.
+MOE_FUSE_INLINE void StoreBytes(Bits lanes, std::byte* to) {
+#if defined(MOE_FUSE_AVX512)
+  Store(Convert<Vector<uint8_t>>(lanes), to);
+#else
+  Store(Convert<Vector<uint8_t>>(Convert<Vector<uint16_t>>(lanes)), to);  // at once, GCC would go lane by lane
+#endif
+}
+
 MOE_FUSE_INLINE Float LoadFloat16(const std::byte* from) {
 #if defined(MOE_FUSE_X86)
   return MOE_FUSE_X86(cvtph_ps)(Load<Vector<long long, kLanes / 4>>(from));
@@ -143,12 +179,28 @@ MOE_FUSE_INLINE NativeInt Native(Int lanes) { return BitCast<NativeInt>(lanes); 
 
 // Two int16 by two int16.
 MOE_FUSE_INLINE Int DotWords(Int sums, Int a, Int b) {
+#if defined(MOE_FUSE_BYTE_DOT)
+  return BitCast<Int>(_mm512_dpwssd_epi32(Native(sums), Native(a), Native(b)));
+#else
   return sums + BitCast<Int>(MOE_FUSE_X86(madd_epi16)(Native(a), Native(b)));
+#endif
 }
 
 // Four uint8 by four int8, into two int16 sums to a lane. Neither may overflow.
 MOE_FUSE_INLINE Int DotSmallBytes(Int sums, Int a, Int b) {
   return BitCast<Int>(MOE_FUSE_X86(add_epi16)(Native(sums), MOE_FUSE_X86(maddubs_epi16)(Native(a), Native(b))));
+}
+
+// The low halves of two lanes, in one.
+MOE_FUSE_INLINE Bits JoinWords(Bits low, Bits high) {
+#if defined(MOE_FUSE_AVX512)
+  const Bits picks = {0x01000000, 0x05040000, 0x09080000, 0x0D0C0000, 0x01000000, 0x05040000, 0x09080000, 0x0D0C0000,
+                      0x01000000, 0x05040000, 0x09080000, 0x0D0C0000, 0x01000000, 0x05040000, 0x09080000, 0x0D0C0000};
+  return BitCast<Bits>(_mm512_mask_shuffle_epi8(BitCast<NativeInt>(low), 0xCCCCCCCCCCCCCCCC, BitCast<NativeInt>(high),
+                                                BitCast<NativeInt>(picks)));
+#else
+  return BitCast<Bits>(_mm256_blend_epi16(BitCast<NativeInt>(low), BitCast<NativeInt>(high << 16), 0xAA));
+#endif
 }
 
 // Bytes 2 * pair and 2 * pair + 1 of each lane, as two int16.

@@ -7,14 +7,16 @@
 namespace moe_fuse {
 namespace {
 
-struct WeightScratch {
-  GroupScales scales[kMaxGroups];
-  std::byte decoded[2][kChunk * kPanelWidth * sizeof(float)];
+// One chunk of the strips of one tall tile.
+struct alignas(64) WeightScratch {
+  static constexpr int kPanels = 2 * TileStrips(kTileRows<Float32Weights>);
+  std::byte decoded[kPanels][kChunk * kPanelWidth * sizeof(float)];
+  float scales[kPanels][kMaxGroups][kPanelWidth];
 };
 
 struct ChunkPlace {
   int64_t expert;
-  int strip;
+  int strip, strips;
   int first;  // input
   int depth;  // inputs
 };
@@ -35,44 +37,34 @@ MOE_FUSE_INLINE const std::byte* StripOf(const MatmulJob& job, const Panels& pan
   return panels.data + (place.expert * job.strips + place.strip) * 2 * panels.panel_bytes;
 }
 
-// A chunk as it is stored, with no scales yet.
 template <class Dot>
-MOE_FUSE_INLINE WeightChunk StoredChunk(const MatmulJob& job, const ChunkPlace& place, const WeightScratch& scratch) {
-  constexpr int kStepBytes = kPanelWidth * Dot::kLaneBytes;
+MOE_FUSE_INLINE const std::byte* StoredLanes(const MatmulJob& job, const ChunkPlace& place) {
+  return StripOf(job, job.weights, place) + int64_t{place.first} / Dot::kDepth * kPanelWidth * Dot::kLaneBytes;
+}
+
+// A chunk as it is stored, with no scales yet. While it is multiplied, the chunk at `next` is fetched.
+template <class Dot>
+MOE_FUSE_INLINE WeightChunk StoredChunk(const MatmulJob& job, const ChunkPlace& place, const ChunkPlace& next) {
   const int64_t panel_bytes = job.weights.panel_bytes;
-  const std::byte* first = StripOf(job, job.weights, place) + int64_t{place.first} / Dot::kDepth * kStepBytes;
   const int steps = (place.depth + Dot::kDepth - 1) / Dot::kDepth;
-  // After a strip's last chunk, step over its second panel to reach the next strip.
-  const bool last = place.first + place.depth == job.op.in_features;
-  const std::byte* next = first + steps * kStepBytes + (last ? panel_bytes : 0);
-  return {first, panel_bytes, steps, steps, scratch.scales, {next, panel_bytes, kStepBytes}};
+  const Lookahead ahead = {StoredLanes<Dot>(job, next), kPanelWidth * Dot::kLaneBytes, true, panel_bytes};
+  return {StoredLanes<Dot>(job, place), panel_bytes, steps, steps, {}, ahead};
 }
 
 inline WeightChunk DecodedChunk(const WeightScratch& scratch, int steps, Lookahead ahead) {
-  return {scratch.decoded[0], sizeof scratch.decoded[0], steps, steps, scratch.scales, ahead};
+  return {scratch.decoded[0], sizeof scratch.decoded[0], steps, steps, {}, ahead};
 }
 
-// Reads the scales and zero points of one block, and fetches those that the next strip will want.
-MOE_FUSE_INLINE void ReadScales(const MatmulJob& job, const ChunkPlace& place, int64_t block, float code_offset,
-                                GroupScales& to) {
-  const Panels &scales = job.scales, &zero_points = job.zero_points;
-  const int64_t size = SizeOf(scales.type);
-  MOE_FUSE_UNROLL
-  for (int panel = 0; panel < 2; ++panel) {
-    const std::byte* from = StripOf(job, scales, place) + panel * scales.panel_bytes + block * kPanelWidth * size;
-    __builtin_prefetch(from + 2 * scales.panel_bytes);
-    MOE_FUSE_UNROLL
-    for (int i = 0; i < kPanelWidth; i += kLanes) {
-      Float zero_point = Splat(job.op.bits == 8 ? 128 : 8);
-      if (zero_points.data) {
-        const int64_t offset = panel * zero_points.panel_bytes + block * kPanelWidth + i;
-        const auto bytes = Load<Vector<uint8_t>>(StripOf(job, zero_points, place) + offset);
-        zero_point = Convert<Float>(Convert<Int>(Convert<Vector<uint16_t>>(bytes)));
-      }
-      Store(LoadFloats(scales.type, from + i * size), to.scale.columns + panel * kPanelWidth + i);
-      Store(zero_point - code_offset, to.zero_point.columns + panel * kPanelWidth + i);
-    }
-  }
+// From the block that the chunk starts in.
+MOE_FUSE_INLINE GroupScales StoredScales(const MatmulJob& job, const ChunkPlace& place, int group_size) {
+  const int block_size = static_cast<int>(job.op.block_size);
+  const auto at_block = [&](Panels panels) {
+    const int64_t offset = place.first / block_size * kPanelWidth * SizeOf(panels.type);
+    if (panels.data) panels.data = StripOf(job, panels, place) + offset;
+    return panels;
+  };
+  return {at_block(job.scales), at_block(job.zero_points), (block_size + group_size - 1) / group_size,
+          place.first % block_size / group_size};
 }
 
 // Whether blocks of scales can be cut into groups.
@@ -83,6 +75,7 @@ inline bool HasRegularBlocks(const GroupedMatmul& op) {
 template <class StoredDot>
 struct InPlace {
   using Dot = StoredDot;
+  static constexpr bool kInPlace = true;
 
   static int GroupSize(const GroupedMatmul& op) {
     int size = Max(Dot::kMaxGroup, kMinGroup);
@@ -90,15 +83,12 @@ struct InPlace {
     return size;
   }
 
-  static WeightChunk Read(const MatmulJob& job, const ChunkPlace& place, int group_size, WeightScratch& scratch) {
-    WeightChunk chunk = StoredChunk<Dot>(job, place, scratch);
+  static WeightChunk Read(const MatmulJob& job, const ChunkPlace& place, const ChunkPlace& next, int group_size,
+                          WeightScratch&) {
+    WeightChunk chunk = StoredChunk<Dot>(job, place, next);
     if constexpr (Dot::kMaxGroup > 0) {
       chunk.group_steps = group_size / Dot::kDepth;
-      int64_t block = place.first / job.op.block_size;
-      for (int group = 0; group * group_size < place.depth; ++group) {
-        if (place.first + group * group_size >= (block + 1) * job.op.block_size) ++block;
-        ReadScales(job, place, block, Dot::kCodeOffset, scratch.scales[group]);
-      }
+      chunk.groups = StoredScales(job, place, group_size);
     }
     return chunk;
   }
@@ -106,43 +96,63 @@ struct InPlace {
 
 struct ThroughFloat32 {
   using Dot = Float32Weights;
+  static constexpr bool kInPlace = false;
   static int GroupSize(const GroupedMatmul&) { return kMinGroup; }
 };
 
 // Quantised weights of any block size, to their exact values.
 template <int kBits>
 struct Dequantised : ThroughFloat32 {
-  static WeightChunk Read(const MatmulJob& job, const ChunkPlace& place, int, WeightScratch& scratch) {
-    using Codes = CodesAsFloats<kBits>;
-    const WeightChunk stored = StoredChunk<Codes>(job, place, scratch);
-    GroupScales scales;
-    for (int64_t k = 0, block = place.first / job.op.block_size; k < place.depth; ++block) {
-      ReadScales(job, place, block, 0, scales);
-      for (const int64_t end = Min<int64_t>(place.depth, (block + 1) * job.op.block_size - place.first); k < end; ++k) {
-        MOE_FUSE_UNROLL
-        for (int column = 0; column < kStripWidth; column += kLanes) {
-          const int panel = column / kPanelWidth, lane = column % kPanelWidth;
-          const std::byte* lanes =
-              stored.first + panel * stored.panel_bytes + (k / Codes::kDepth * kPanelWidth + lane) * 4;
-          const Float codes = Codes::Weights(lanes, k % Codes::kDepth, Load<Float>(scales.zero_point.columns + column));
-          Store(codes * Load<Float>(scales.scale.columns + column),
-                scratch.decoded[panel] + (k * kPanelWidth + lane) * 4);
-        }
+  using Codes = CodesAsFloats<kBits>;
+
+  static WeightChunk Read(const MatmulJob& job, const ChunkPlace& place, const ChunkPlace& next, int,
+                          WeightScratch& scratch) {
+    const WeightChunk stored = StoredChunk<Codes>(job, place, next);
+    const int block_size = static_cast<int>(job.op.block_size);
+    for (int column = 0; column < place.strips * kStripWidth; column += kLanes) {
+      const int panel = column / kPanelWidth, offset = column % kPanelWidth * 4;
+      GroupScales blocks = StoredScales(job, place, block_size);
+      for (int k = 0; k < place.depth; blocks.NextGroup()) {
+        const int end = Min(place.depth, k + block_size - (place.first + k) % block_size);
+        Decode(stored.first + panel * stored.panel_bytes + offset, k, end, blocks.Scale(column / kLanes),
+               blocks.ZeroPoint(column / kLanes, Codes::kZeroPoint), scratch.decoded[panel] + offset);
+        k = end;
       }
     }
     Lookahead ahead = stored.ahead;
     ahead.step_bytes /= Codes::kDepth;
     return DecodedChunk(scratch, place.depth, ahead);
   }
+
+  // One vector of columns, from input `k` up to `end`.
+  MOE_FUSE_INLINE static void Decode(const std::byte* from, int k, int end, Float scale, Float zero_point,
+                                     std::byte* to) {
+    constexpr int kStepBytes = kPanelWidth * 4;
+    const auto decode = [&](int step, int part) {
+      const Float codes = Codes::Weights(from + step * kStepBytes, part, zero_point);
+      Store(codes * scale, to + (step * Codes::kDepth + part) * kStepBytes);
+    };
+    while (k < end) {
+      if (k % Codes::kDepth == 0 && k + Codes::kDepth <= end) {
+        MOE_FUSE_UNROLL
+        for (int part = 0; part < Codes::kDepth; ++part) decode(k / Codes::kDepth, part);
+        k += Codes::kDepth;
+      } else {
+        decode(k / Codes::kDepth, k % Codes::kDepth);
+        ++k;
+      }
+    }
+  }
 };
 
 // Plain [N,K] weights, transposed into panels.
 struct Transposed : ThroughFloat32 {
-  static WeightChunk Read(const MatmulJob& job, const ChunkPlace& place, int, WeightScratch& scratch) {
+  static WeightChunk Read(const MatmulJob& job, const ChunkPlace& place, const ChunkPlace&, int,
+                          WeightScratch& scratch) {
     const Type type = job.weights.type;
     const int64_t row_bytes = job.op.in_features * SizeOf(type);
-    for (int panel = 0; panel < 2; ++panel) {
-      const PanelRows rows = RowsOfPanel(job.op, place.expert, place.strip, panel);
+    for (int panel = 0; panel < 2 * place.strips; ++panel) {
+      const PanelRows rows = RowsOfPanel(job.op, place.expert, place.strip + panel / 2, panel % 2);
       for (int column = 0; column < kPanelWidth; column += 4) {
         const std::byte* from[4];
         for (int i = 0; i < 4; ++i) {  // columns past the edge repeat the last, and are never stored
@@ -152,7 +162,7 @@ struct Transposed : ThroughFloat32 {
         TransposeFour(type, from, place.depth, scratch.decoded[panel] + column * sizeof(float));
       }
     }
-    return DecodedChunk(scratch, place.depth, {scratch.decoded[0], 0, 0});
+    return DecodedChunk(scratch, place.depth, {scratch.decoded[0]});
   }
 
   static void TransposeFour(Type type, const std::byte* const from[4], int depth, std::byte* to) {
@@ -180,43 +190,50 @@ struct Transposed : ThroughFloat32 {
 // `compute=bf16` without the instruction: both operands become 13-bit integers with a scale for every 128 inputs.
 // A group's error is then about that of bfloat16 when one value towers over the rest, and otherwise smaller.
 struct Bfloat16AsWords {
-  using Dot = WordDot<2>;
+  using Dot = WordDot<0, 2>;
+  static constexpr bool kInPlace = false;
   static int GroupSize(const GroupedMatmul&) { return Dot::kMaxGroup; }
 
-  static WeightChunk Read(const MatmulJob& job, const ChunkPlace& place, int group_size, WeightScratch& scratch) {
-    const WeightChunk stored = StoredChunk<Bfloat16Weights>(job, place, scratch);
+  static WeightChunk Read(const MatmulJob& job, const ChunkPlace& place, const ChunkPlace& next, int group_size,
+                          WeightScratch& scratch) {
+    const WeightChunk stored = StoredChunk<Bfloat16Weights>(job, place, next);
     WeightChunk chunk = DecodedChunk(scratch, stored.steps, stored.ahead);
     chunk.group_steps = group_size / Dot::kDepth;
+    chunk.groups.scales = {reinterpret_cast<std::byte*>(scratch.scales), Type::kFloat32, sizeof scratch.scales[0]};
     for (int step = 0; step < chunk.steps; step += chunk.group_steps) {
       const int steps = Min(chunk.group_steps, chunk.steps - step);
-      for (int column = 0; column < kStripWidth; column += kLanes) {
+      for (int column = 0; column < place.strips * kStripWidth; column += kLanes) {
         const int panel = column / kPanelWidth, offset = (step * kPanelWidth + column % kPanelWidth) * 4;
         const Float scale =
             Quantise(stored.first + panel * stored.panel_bytes + offset, steps, scratch.decoded[panel] + offset);
-        Store(scale, scratch.scales[step / chunk.group_steps].scale.columns + column);
+        Store(scale, scratch.scales[panel][step / chunk.group_steps] + column % kPanelWidth);
       }
     }
     return chunk;
   }
 
   // Converts one vector of columns, and returns their scales.
-  static Float Quantise(const std::byte* from, int steps, std::byte* to) {
+  [[gnu::noinline]] static Float Quantise(const std::byte* from, int steps, std::byte* to) {
     using Words = Vector<int16_t, 2 * kLanes>;
     constexpr int kStepBytes = kPanelWidth * 4;
+    const std::byte* end = from + steps * kStepBytes;
     Words largest = {};
-    for (int step = 0; step < steps; ++step) largest = Max(largest, Load<Words>(from + step * kStepBytes) & 0x7FFF);
+    MOE_FUSE_UNROLL_BY_8
+    for (const std::byte* lanes = from; lanes != end; lanes += kStepBytes) {
+      largest = Max(largest, Load<Words>(lanes) & 0x7FFF);
+    }
     const Int pairs = BitCast<Int>(largest);
     const Float magnitude = Max(BitCast<Float>(Max(pairs << 16, pairs >> 16 << 16)), Splat(kSmallestMagnitude));
 
-    const Float factor = kInt16Limit / magnitude;
-    for (int step = 0; step < steps; ++step) {
+    const Float factor = kInt16Limit / magnitude, rounder = Splat(kRounder);
+    MOE_FUSE_UNROLL_BY_8
+    for (; from != end; from += kStepBytes, to += kStepBytes) {
       const auto round = [&](int part) {  // only the low half is used, so kRounder's own bits can stay
-        return BitCast<Bits>(
-            Fma(Bfloat16Weights::Weights(from + step * kStepBytes, part, Float{}), factor, Splat(kRounder)));
+        return BitCast<Bits>(Fma(Bfloat16Weights::Weights(from, part, Float{}), factor, rounder));
       };
-      Store((round(0) & 0xFFFF) | round(1) << 16, to + step * kStepBytes);
+      Store(JoinWords(round(0), round(1)), to);
     }
-    return magnitude / kInt16Limit;
+    return magnitude * (1 / kInt16Limit);
   }
 };
 #endif
