@@ -4,6 +4,7 @@ python -m benchmarks.scale export MODEL | block | huge-tensor | beyond-ram | mat
 """
 
 import math
+import os
 import subprocess
 import sys
 import tempfile
@@ -25,14 +26,14 @@ from moe_fuse.operators.reference import sigmoid
 QWEN3_30B = Sizes(experts=128, k=8, hidden=2048, width=768)
 HUGE = Sizes(experts=128, k=2, hidden=4096, width=2112)  # 4.4 GB in each stack
 TINY_EXPERTS = Sizes(experts=128, k=8, hidden=16, width=8)
-_SAMPLE_SECONDS = 0.005
+_SAMPLE_SECONDS = 0.01
 
 app = typer.Typer(add_completion=False, help="Temporary models go to TMPDIR, which needs 20 GB for the largest.")
 
 
 def measure(label: str, *arguments: str | Path) -> float:
     """Runs Python in a new process. Private memory is resident memory that no file backs, sampled while it runs."""
-    start, peak = time.perf_counter(), 0
+    start, peak, spent = time.perf_counter(), 0, _children_cpu_seconds()
     with psutil.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             memory = process.memory_info()
@@ -41,8 +42,14 @@ def measure(label: str, *arguments: str | Path) -> float:
     seconds = time.perf_counter() - start
     if process.returncode:
         sys.exit(f"{label} ended with status {process.returncode}")
-    print(f"{label:<28}{seconds:8.1f} s{peak / 1e9:8.2f} GB private", flush=True)
+    cpu_seconds = _children_cpu_seconds() - spent
+    print(f"{label:<24}{seconds:8.1f} s{cpu_seconds:8.1f} s of CPU{peak / 1e9:8.2f} GB private", flush=True)
     return seconds
+
+
+def _children_cpu_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def describe(label: str, path: Path) -> None:

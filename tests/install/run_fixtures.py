@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime as ort
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidGraph
 
 FOLDER = Path(__file__).with_name("format1")
 FIXTURES = sorted(path.with_suffix(".onnx") for path in FOLDER.glob("*.npz"))
@@ -39,11 +39,12 @@ def without_bodies(path):
 
 
 def outcome_of_bodies(path):
-    """An onnxruntime that knows no overloads may refuse a model, but must not give a wrong answer."""
+    """An onnxruntime that knows no overloads must refuse the model when it loads."""
     try:
-        check_bodies(path)
-    except (Fail, RuntimeException):
+        session = ort.InferenceSession(path)
+    except (Fail, InvalidGraph):
         return "refused"
+    check_answer(path, session)
     return "ran"
 
 

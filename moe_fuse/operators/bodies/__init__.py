@@ -65,7 +65,7 @@ def define(
 def attach(model: onnx.ModelProto, functions: Iterable[onnx.FunctionProto]) -> None:
     """Adds the functions that `model` lacks, and their domain. May raise the IR version, never the opset."""
     known = {(function.domain, function.name, function.overload) for function in model.functions}
-    for function in functions:
+    for function in sorted(functions, key=_reads_order):
         key = (function.domain, function.name, function.overload)
         if key not in known:
             known.add(key)
@@ -75,6 +75,14 @@ def attach(model: onnx.ModelProto, functions: Iterable[onnx.FunctionProto]) -> N
     if model.ir_version < _IR_WITH_OVERRIDABLE_INITIALIZERS:
         _keep_initializers_constant(model)
     model.ir_version = max(model.ir_version, _IR_WITH_OVERLOADS)
+
+
+def _reads_order(function: onnx.FunctionProto) -> bool:
+    """These go last. Before 1.27, onnxruntime inlines an operator's last overload for all its nodes.
+
+    A block's second product has no `order`, so the model then fails to load instead of computing something else.
+    """
+    return any("order" in node.input for node in function.node)
 
 
 def _keep_initializers_constant(model: onnx.ModelProto) -> None:
