@@ -60,7 +60,8 @@ class Excerpt:
                         numpy_helper.from_array(value.read() if isinstance(value, Lazy) else value, name)
                     )
         source = self._graph.model
-        imports = {entry.domain: entry for owner in (*source.functions, source) for entry in owner.opset_import}
+        imports = {entry.domain: entry for function in source.functions for entry in function.opset_import}
+        imports |= {entry.domain: entry for entry in source.opset_import}
         self.model = onnx.ModelProto(ir_version=max(source.ir_version, 4), graph=graph, opset_import=imports.values())
         self.model.functions.extend(called_functions(source, graph))
 
