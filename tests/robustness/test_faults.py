@@ -51,6 +51,7 @@ REFUSALS = {
     "outside": lambda path: edit(path, lambda tensor: set_entry(tensor, "location", f"../{DATA}")),
     "its shape": lambda path: edit(path, lambda tensor: tensor.dims.append(2)),
     "cycle": with_graph(add_cycle),
+    "which nothing defines": with_graph(lambda graph: graph.initializer.pop()),
     "limit": with_graph(add_huge_constant),
 }
 
@@ -63,12 +64,13 @@ def refusal(capsys, *arguments):
     return err
 
 
-@pytest.mark.parametrize("command", ["fuse", "inspect"])
+@pytest.mark.parametrize("command", ["fuse", "inspect", "ascend"])
 @pytest.mark.parametrize("cause", REFUSALS)
 def test_a_refusal_is_one_line_and_status_2(source, capsys, cause, command):
     REFUSALS[cause](source)
     before = contents(source.parent)
-    assert cause in refusal(capsys, command, source).replace(str(source.parent), "")
+    options = ["-o", source.with_name("out"), "--soc", "Ascend910B3", "--emit-only"] if command == "ascend" else []
+    assert cause in refusal(capsys, command, source, *options).replace(str(source.parent), "")
     assert contents(source.parent) == before
 
 
@@ -111,7 +113,27 @@ def test_a_stopped_run_loses_nothing_and_a_rerun_succeeds(large_source, tmp_path
     assert listing(output.parent) == ["fused.onnx", "fused.onnx.1.data"]
 
 
-OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
+def with_own_mounts(folder, script, *arguments):
+    """Runs a shell script in which $0 is Python."""
+    unshare = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("needs a mount namespace")
+    command = [*unshare, "sh", "-c", script, sys.executable, *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+FROM_A_READ_ONLY_DISK = """
+mount --bind -o ro source source
+"$0" -m moe_fuse source || "$0" -m moe_fuse source -o fused.onnx
+"""
+
+
+def test_a_read_only_source_needs_only_another_output(source, tmp_path):
+    result = with_own_mounts(tmp_path, FROM_A_READ_ONLY_DISK)
+    assert result.stderr.endswith("Read-only file system; choose another output with -o\n")
+    assert "Fused 2 of 2" in result.stdout
+
+
 ON_A_SMALL_DISK = """
 mount -t tmpfs -o size=$1 tmpfs disk && cp earlier/* disk
 "$0" -m moe_fuse source -o disk/fused.onnx
@@ -123,13 +145,10 @@ exit $status
 
 @pytest.mark.parametrize("free_bytes", [0, 10 << 20])
 def test_a_full_disk_keeps_the_earlier_output(large_source, tmp_path, free_bytes):
-    if not shutil.which("unshare") or subprocess.run([*OWN_MOUNTS, "true"]).returncode:
-        pytest.skip("a small disk needs a mount namespace")
     size = moe_fuse.fuse(large_source, tmp_path / "earlier" / "fused.onnx")["after"]["bytes"]
     (tmp_path / "disk").mkdir()
 
-    command = [*OWN_MOUNTS, "sh", "-c", ON_A_SMALL_DISK, sys.executable, str(size + free_bytes)]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    result = with_own_mounts(tmp_path, ON_A_SMALL_DISK, str(size + free_bytes))
 
     assert (result.returncode, result.stderr.count("\n")) == (2, 1), result.stderr
     assert "No space left on device" in result.stderr
