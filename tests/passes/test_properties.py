@@ -37,7 +37,7 @@ def test_rewrites_that_keep_the_meaning_still_fuse(export, tmp_path, seed=0):
 
 
 def check_mutation(export, mutation, seed, folder):
-    """Returns whether the mutant was fused."""
+    """Returns whether all of the mutant's blocks were fused."""
     model, feed = onnx.load(export.path), export.inputs()
     editor = Editor(model, feed, seed)
     mutation(editor, editor.some(lambda node: node.op_type != "Constant", 1))
@@ -52,7 +52,7 @@ def check_mutation(export, mutation, seed, folder):
     [(name, x)] = feed.items()
     feeds = [{name: value} for value in (x, x * 300, x[:1, :1], np.tile(x[:1, :1], (1, 600, 1)))]
     assert_same_results(model, fused, feeds)
-    return True
+    return statuses(report) == ["fused"] * export.blocks
 
 
 @pytest.mark.parametrize("name", BARE_BLOCKS)
