@@ -40,7 +40,9 @@ class Exports:
         return self._made(f"{experts}-cached", lambda draft: in_process(_export, draft, experts, True))
 
     def fused(self, export: Path, precision: str = "exact") -> Path:
-        return self._made(f"{export.name}-{precision}", lambda draft: _fuse(export, draft, *PRECISIONS[precision]))
+        return self._made(
+            f"{export.name}-{precision}", lambda draft: in_process(_fuse, export, draft, *PRECISIONS[precision])
+        )
 
     def _made(self, name: str, make: Callable[[Path], None]) -> Path:
         target, draft = self.folder / name, self.folder / f"{name}.partial"
