@@ -1,5 +1,6 @@
 """Seeded nodes with their inputs, and what the NumPy reference says that they give."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,6 +38,14 @@ class Case:
 
     def __repr__(self):
         return f"{self.kind.__name__}({self.attributes}, { {n: (a.dtype, a.shape) for n, a in self.inputs.items()} })"
+
+    def verify(self, outputs):
+        try:
+            assert not isinstance(outputs, str), outputs
+            self.check(outputs)
+        except AssertionError as error:
+            error.add_note(repr(self))
+            raise
 
 
 def pick(rng, choices):
@@ -139,7 +148,8 @@ def store(rng, op, experts, storage):
 def matmul_case(op, inputs):
     """Bounds the products' error from the operands' norms, then carries that bound through the activation."""
 
-    def check(outputs):
+    @functools.cache
+    def expect():
         stored = [inputs.get(name, [None] * len(inputs["weights"])) for name in Packed._fields]
         weights = np.stack([unpack(op, Packed(*expert)) for expert in zip(*stored, strict=True)]).astype(np.float64)
         x, plan = inputs["x"].astype(np.float64), [inputs.get(name) for name in ("offsets", "order", "mix")]
@@ -152,9 +162,9 @@ def matmul_case(op, inputs):
         expected = reference.activate(op, products)
         signs = np.repeat([[1, 1], [1, -1], [-1, 1], [-1, -1]], op.out_features, 1)[:, : op.weight_rows]
         bound = np.max([np.abs(reference.activate(op, products + sign * slack) - expected) for sign in signs], 0)
-        assert_within(outputs[0], expected, bound + (np.abs(expected) + 1) * 2.0**-21)
+        return expected, bound + (np.abs(expected) + 1) * 2.0**-21
 
-    return Case(GroupedMatmul, op.attributes(), inputs, [inputs["x"].dtype], check)
+    return Case(GroupedMatmul, op.attributes(), inputs, [inputs["x"].dtype], lambda y: assert_within(y[0], *expect()))
 
 
 def norm(rows):
@@ -164,7 +174,7 @@ def norm(rows):
 def random_matmul_case(rng, storage):
     experts, tokens, k = int(rng.integers(1, 5)), pick(rng, (0, 1, 3, 11, 30)), int(rng.integers(1, 4))
     op = GroupedMatmul(
-        in_features=pick(rng, (1, 7, 32, 100, 129, 512, 531, 1100)),
+        in_features=pick(rng, (1, 7, 32, 100, 129, 256, 531, 1100)),
         out_features=pick(rng, (1, 15, 16, 33, 70)),
         k=k,
         activation=pick(rng, ACTIVATIONS),
@@ -179,12 +189,24 @@ def random_matmul_case(rng, storage):
     return matmul_case(op, {"x": x.astype(pick(rng, (np.float32, *FLOAT_TYPES))), **inputs})
 
 
+def heights_case(rng, storage, op, heights):
+    op, inputs = store(rng, op, len(heights), storage)
+    x = rng.standard_normal((sum(heights), op.in_features), np.float32)
+    return matmul_case(op, {"x": x, "offsets": np.cumsum([0, *heights], dtype=np.int32), **inputs})
+
+
 def every_height_case(rng, storage):
-    """An expert for each tile height, one past each change of path, and one too tall for a single block."""
-    heights = [*range(14), 25, 200]
-    op, inputs = store(rng, GroupedMatmul(150, 40), len(heights), storage)
-    offsets = np.cumsum([0, *heights], dtype=np.int32)
-    return matmul_case(op, {"x": rng.standard_normal((sum(heights), 150), np.float32), "offsets": offsets, **inputs})
+    """An expert for each tile height and past each change of path. Its 11 strips make tiles of every width."""
+    return heights_case(rng, storage, GroupedMatmul(pick(rng, (70, 270)), 340), [*range(14), 25])
+
+
+def several_blocks_case(rng, storage):
+    return heights_case(rng, storage, GroupedMatmul(270, 20), [200])
+
+
+def large_output_case(rng, storage):
+    """Large enough to be written past the caches."""
+    return heights_case(rng, storage, GroupedMatmul(20, 528), [3, 1000])
 
 
 def extreme_case(bits, zero_points):
@@ -229,13 +251,23 @@ def rounding_case(dtype):
     return Case(MoECombine, {}, inputs, [dtype], check)
 
 
-def valid_cases(seed, repeats):
-    rng = np.random.default_rng(seed)
+def random_cases(rng, repeats):
     return [
         *(make(rng) for make in (router_case, dispatch_case, combine_case) for _ in range(8 * repeats)),
         *(random_matmul_case(rng, storage) for storage in STORAGES * repeats),
-        *(every_height_case(rng, storage) for storage in STORAGES),
-        *itertools.starmap(extreme_case, [(0, False), (4, False), (4, True), (8, False), (8, True)]),
+    ]
+
+
+def extreme_cases():
+    return list(itertools.starmap(extreme_case, [(0, False), (4, False), (4, True), (8, False), (8, True)]))
+
+
+def valid_cases(seed, repeats):
+    rng = np.random.default_rng(seed)
+    return [
+        *random_cases(rng, repeats),
+        *(make(rng, storage) for make in (every_height_case, several_blocks_case) for storage in STORAGES),
+        *extreme_cases(),
         *map(activation_case, ACTIVATIONS),
         *map(rounding_case, FLOAT_TYPES[1:]),
     ]
