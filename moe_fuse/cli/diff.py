@@ -72,16 +72,18 @@ def diff(
         if html:
             say(f"Wrote {html}")
         if not result["passed"]:
-            say(_advice(original, backend))
+            say(_advice(original, fused, backend))
     if not result["passed"]:
         raise typer.Exit(CHECK_FAILED)
 
 
-def _advice(original: Path, backend: Backend) -> str:
+def _advice(original: Path, fused: Path, backend: Backend) -> str:
     if backend == "portable":
         return f"Next, fuse again, in case the file was made from another model: {terminal.command_line(original)}"
-    other = "ascend-sim on the fused .onnx" if backend == "om" else "portable"
-    return f"Next, try --backend {other}. If that fails too, the fault lies in the file and not in what ran it."
+    if backend == "om":
+        return "Next, compare the fused .onnx with --backend ascend-sim, which shows each block."
+    command = terminal.command_line("diff", original, fused, "--backend", "portable")
+    return f"Next, see whether the fault lies in the file or in the kernels: {command}"
 
 
 def say_diff(result: "Diff") -> None:

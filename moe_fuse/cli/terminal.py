@@ -33,7 +33,8 @@ def _text(words: str, style: str = "") -> Text:
 
 
 def say(line: str = "", style: str = "") -> None:
-    _console().print(_text(line, style), soft_wrap=True)
+    """Prose wraps between words. Indented lines and commands stay whole, so that they can be copied."""
+    _console().print(_text(line, style), soft_wrap=line.startswith(" ") or "moe-fuse " in line)
 
 
 def complain(message: str) -> None:

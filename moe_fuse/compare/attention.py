@@ -19,7 +19,7 @@ class Buffer(NamedTuple):
 def cache_buffers(graph: onnx.GraphProto) -> dict[str, Buffer]:
     """By input name, the sizes that onnxruntime-genai's graphs leave symbolic."""
     shapes = {value.name: value.type.tensor_type.shape.dim for value in graph.value_info}
-    buffers = {}
+    buffers: dict[str, Buffer] = {}
     for node in _attention_nodes(graph):
         numbers = {attribute.name: attribute.i for attribute in node.attribute}
         positions = numbers.get("local_window_size", 0) if numbers.get("sliding_window_cache") else 0

@@ -70,7 +70,7 @@ def bench(
 def _check(recording: Recording, fused: ModelFile, kernels: bool, progress: Progress) -> float:
     """The worst output's error."""
     runner = OnnxRuntime(with_switches(fused, recording), kernels=kernels)
-    comparison = Comparison(recording, tolerance=None, half=False)
+    comparison = Comparison(recording, tolerance=None)
     comparison.run(runner, progress)
     if not comparison.passed():
         raise CheckError(

@@ -89,7 +89,10 @@ class BlockTally:
         )
         if problem:
             result["problem"] = problem
-        common = np.flatnonzero(self._failures_per_expert == self._failures)
+        # A popular expert is common to any few tokens, so most of a suspect's own tokens must fail.
+        common = np.flatnonzero(
+            (self._failures_per_expert == self._failures) & (2 * self._failures > self._tokens_per_expert)
+        )
         if 1 < self._failures < self._tokens and len(common) == 1:
             result["suspect_expert"] = int(common[0])
         return result

@@ -7,6 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 from moe_fuse.arrays import FLOAT16, FLOAT32, Array
+from moe_fuse.choices import ChipType
 from moe_fuse.compare.attention import written_part
 from moe_fuse.compare.blocks import BlockTally, Values, chosen
 from moe_fuse.compare.outputs import OutputTally
@@ -18,17 +19,21 @@ from moe_fuse.report import Progress
 
 FLOAT32_TOLERANCE = 1e-4
 HALF_TOLERANCE = 1e-2
+BFLOAT16_CONVERSION_TOLERANCE = 3e-2  # as lossy as `--weights bf16`, and held to the same bound
+_LOOSEST = 0.75  # an output of zeros has an error of 1, and must fail however deep the model
 
 
 class Comparison:
-    def __init__(self, recording: Recording, tolerance: float | None, *, half: bool) -> None:
-        """`tolerance` replaces every default bound. `half` says that the back end computes in 16 bits."""
+    def __init__(self, recording: Recording, tolerance: float | None, dtype: ChipType | None = None) -> None:
+        """`tolerance` replaces every default bound. `dtype` is the type that the back end converts the model to."""
         self._recording = recording
-        rounding = HALF_TOLERANCE if half or _is_half(recording) else FLOAT32_TOLERANCE
+        rounding = HALF_TOLERANCE if dtype or _is_half(recording) else FLOAT32_TOLERANCE
         recorded = [block.get("tolerance", 0.0) for block in recording.blocks]
-        lossy = [bound for bound, block in zip(recorded, recording.blocks, strict=True) if block.get("lossy")]
+        if dtype == "bf16":
+            recorded = [max(bound, BFLOAT16_CONVERSION_TOLERANCE) for bound in recorded or [0.0]]
+        lossy = [bound for bound, block in zip(recorded, recording.blocks, strict=False) if block.get("lossy")]
         # The blocks' rounding errors are independent, so they add up in squares.
-        default = max([rounding, math.hypot(*lossy), *recorded])
+        default = max([rounding, min(math.hypot(*lossy), _LOOSEST), *recorded])
         self._tolerance = default if tolerance is None else tolerance
         self._blocks = {
             position: BlockTally(probe, max(rounding, recorded[position]) if tolerance is None else tolerance, rounding)
@@ -112,7 +117,7 @@ class Comparison:
         """For each block, the tokens that went to an expert which the original did not choose."""
         probes = self._recording.probes
         return {
-            position: (chosen(probe, actual[probe.ids]) & foreign[position]).any(1)
+            position: np.asarray((chosen(probe, actual[probe.ids]) & foreign[position]).any(1))
             for position, probe in probes.items()
         }
 

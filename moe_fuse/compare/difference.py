@@ -80,7 +80,7 @@ def _judge(
     dtype: ChipType | None,
     progress: Progress,
 ) -> Diff:
-    comparison = Comparison(recording, tolerance, half=dtype is not None)
+    comparison = Comparison(recording, tolerance, dtype)
     comparison.run(runner, progress)
     blocks = comparison.blocks()
     failed = (

@@ -126,7 +126,7 @@ class InputMaker:
             case _Role.POSITIONS if shape:
                 return np.broadcast_to(np.arange(shape[-1]), shape)
             case _Role.MASK if len(shape) > 2:
-                causal = np.broadcast_to(np.tri(*shape[-2:], dtype=bool), shape)
+                causal = np.broadcast_to(np.tri(shape[-2], shape[-1], dtype=np.bool_), shape)
                 return np.where(causal, 0, _MASKED) if _is_float(slot) else causal
             case _Role.MASK:
                 return np.ones(shape)

@@ -15,13 +15,13 @@ _KEEP_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose"
 
 class _Lookup(NamedTuple):
     table: Shape
-    index: str  # followed back through changes of layout
+    indices: str  # followed back through changes of layout
 
 
 def id_limits(graph: onnx.GraphProto) -> dict[str, int]:
     """For each value that indexes a table, the rows of the smallest such table."""
     largest_first = sorted(_lookups(graph), key=lambda lookup: -lookup.table[0])
-    return {lookup.index: lookup.table[0] for lookup in largest_first}
+    return {lookup.indices: lookup.table[0] for lookup in largest_first}
 
 
 def bytes_copied_per_choice(graph: onnx.GraphProto) -> int:

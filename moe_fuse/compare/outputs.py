@@ -1,6 +1,7 @@
 """Compares one output of the two models over several batches."""
 
 import math
+from typing import cast
 
 import numpy as np
 
@@ -56,7 +57,7 @@ class OutputTally:
 
     def judge(self, tolerance: float) -> OutputDiff:
         passed = self._problem is None and self._error <= tolerance
-        result = OutputDiff(name=self.name, passed=passed, tolerance=tolerance, **self.errors())
+        result = cast(OutputDiff, {"name": self.name, "passed": passed, "tolerance": tolerance, **self.errors()})
         if self._problem:
             result["problem"] = self._problem
         return result

@@ -95,7 +95,7 @@ class Recording:
         size = min(_BATCH_TOKENS, max(1, _GATHER_BYTES // max(self.bytes_per_token, 1)))
         made = 0
         for seed in itertools.count():
-            progress("Running the original", made, tokens or 0)
+            progress("Running the original", made, tokens or _MOST_BATCHES * size)
             feed = self.maker.make(min(size, tokens - made) if tokens else size, seed, _SEQUENCES)
             yield feed
             made += max(self.maker.count_tokens(feed), 1)

@@ -34,7 +34,7 @@ class BlockErrors(TypedDict):
     near_tie_flips: int
     misrouted: int  # tokens sent to other experts without a near-tie
     tokens_per_expert: list[int]
-    suspect_expert: NotRequired[int]  # the one expert that all tokens past the tolerance went to, while others pass
+    suspect_expert: NotRequired[int]  # the only expert that got every failing token, and few others
     problem: NotRequired[str]
 
 

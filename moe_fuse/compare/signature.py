@@ -4,6 +4,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from os import PathLike
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -73,7 +74,7 @@ def _describe(value: onnx.ValueInfoProto) -> Input:
 
 def _load(path: str | PathLike[str]) -> dict[str, Array]:
     try:
-        with np.lib.npyio.NpzFile(path) as archive:
+        with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return dict(archive)
     except OSError as error:
         raise MoeFuseError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from error

@@ -35,7 +35,7 @@ def test_progress_shows_on_a_terminal_and_stays_out_of_the_results(run):
     with subprocess.Popen([*PROGRAM, "model.onnx"], stdout=subprocess.PIPE, stderr=terminal, env=environment) as child:
         os.close(terminal)
         shown = b""
-        with open(screen, "rb", buffering=0) as stream, contextlib.suppress(OSError):  # how a terminal ends
+        with os.fdopen(screen, "rb", buffering=0) as stream, contextlib.suppress(OSError):  # how a terminal ends
             while chunk := stream.read(4096):
                 shown += chunk
         results = child.stdout.read().decode()

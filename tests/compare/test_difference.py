@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -67,6 +69,14 @@ def test_the_emulator_is_named_and_its_work_counted(pair):
     assert sum(core["multiply_adds"] for kernel in result["kernel_counts"] for core in kernel["cores"]) > 0
 
 
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_a_conversion_to_16_bits_passes_and_a_changed_expert_still_fails(pair, tmp_path, dtype):
+    options = {"backend": "ascend-sim", "dtype": dtype, "tokens": 32}
+    assert moe_fuse.diff(*pair, **options)["passed"]
+    changed = samples.with_changed_expert(pair, tmp_path, layer=1, expert=5)
+    assert moe_fuse.diff(*changed, **options)["first_departure"] == 1
+
+
 def test_a_wrong_router_is_no_near_tie(pair, tmp_path):
     with editing(pair.fused, tmp_path / "wrong.onnx") as model, editing_weight(model, "layers.0.moe/router") as gate:
         gate[:, [0, 1]] = gate[:, [1, 0]]
@@ -123,8 +133,14 @@ def test_a_lossy_model_is_held_to_its_own_bound(pair, tmp_path, weights):
     result = moe_fuse.diff(*lossy)
     assert result["passed"]
     assert all(1e-4 < block["error"] < block["tolerance"] for block in measured(result))
-    assert result["outputs"][0]["tolerance"] < 1, "an output of zeros would pass"
     assert not moe_fuse.diff(*lossy, tolerance=1e-4)["passed"]
+
+
+def test_an_output_of_zeros_fails_however_many_lossy_blocks_there_are(tmp_path):
+    lossy = samples.build(tmp_path, replace(samples.SMALL, layers=6), weights="int4")
+    with editing(lossy.fused) as model, editing_weight(model, "head/out") as head:
+        head[:] = 0
+    assert not moe_fuse.diff(*lossy)["outputs"][0]["passed"]
 
 
 def test_the_reference_does_not_quantise_activations(tmp_path):
