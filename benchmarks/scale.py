@@ -1,6 +1,6 @@
 """Measures the time and private memory of fusing large models. Linux only; docs/files.md gives the results.
 
-python -m benchmarks.scale export MODEL | block | huge-tensor | beyond-ram | matching
+python -m benchmarks.scale export MODEL... | block | huge-tensor | beyond-ram | matching
 """
 
 import math
@@ -27,11 +27,12 @@ QWEN3_30B = Sizes(experts=128, k=8, hidden=2048, width=768)
 HUGE = Sizes(experts=128, k=2, hidden=4096, width=2112)  # 4.4 GB in each stack
 TINY_EXPERTS = Sizes(experts=128, k=8, hidden=16, width=8)
 _SAMPLE_SECONDS = 0.01
+_OPEN = "import sys, onnxruntime; onnxruntime.InferenceSession(sys.argv[1])"
 
 app = typer.Typer(add_completion=False, help="Temporary models go to TMPDIR, which needs 20 GB for the largest.")
 
 
-def measure(label: str, *arguments: str | Path) -> float:
+def measure(label: str, *arguments: str | Path) -> None:
     """Runs Python in a new process. Private memory is resident memory that no file backs, sampled while it runs."""
     start, peak, spent = time.perf_counter(), 0, _children_cpu_seconds()
     with psutil.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL) as process:
@@ -44,7 +45,6 @@ def measure(label: str, *arguments: str | Path) -> float:
         sys.exit(f"{label} ended with status {process.returncode}")
     cpu_seconds = _children_cpu_seconds() - spent
     print(f"{label:<24}{seconds:8.1f} s{cpu_seconds:8.1f} s of CPU{peak / 1e9:8.2f} GB private", flush=True)
-    return seconds
 
 
 def _children_cpu_seconds() -> float:
@@ -103,11 +103,12 @@ def fuse_generated(sizes: Sizes, layers: int, filled: range) -> None:
 
 
 @app.command()
-def export(model: Path) -> None:
-    """Fuses an exported model, and has a stock onnxruntime open the original."""
-    with scratch() as folder:
-        fuse(model, folder)
-    measure("onnxruntime, opening", "-c", "import sys, onnxruntime; onnxruntime.InferenceSession(sys.argv[1])", model)
+def export(models: list[Path]) -> None:
+    """Fuses each exported model, and has a stock onnxruntime open the original."""
+    for model in models:
+        with scratch() as folder:
+            fuse(model, folder)
+        measure("onnxruntime, opening", "-c", _OPEN, model)
 
 
 @app.command()
@@ -140,8 +141,6 @@ def matching() -> None:
         with scratch() as folder:
             write_stacked_model(folder / "model.onnx", layer, layers)
             fuse(folder / "model.onnx", folder)
-            seconds = measure("moe-fuse inspect", "-m", "moe_fuse", "inspect", folder / "model.onnx")
-            print(f"matching: {seconds / (layers * len(layer.graph.node)) * 1e6:.0f} microseconds a node\n")
 
 
 if __name__ == "__main__":
