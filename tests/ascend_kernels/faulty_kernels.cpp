@@ -76,6 +76,10 @@ void ProbeLimits() {
   Probe("misaligned operand", "misaligned", [](Kit& k) { Exp(k.b, k.a[1], 8); });
   Probe("misaligned load", "misaligned", [](Kit& k) { k.Load(k.pairs[4]); });
   Probe("misaligned sort", "misaligned", [](Kit& k) { Sort32(k.pairs[8], k.a, k.indices, 1); });
+  Probe("misaligned maximum", "misaligned", [](Kit& k) {
+    WholeReduceMax(k.b[1], k.a, 8, 1, 1, 1, 8, ReduceOrder::ORDER_ONLY_VALUE);
+  });
+  Probe("broadcast onto one block", "stride is zero", [](Kit& k) { Brcb(k.b, k.a, 1, BrcbRepeatParams(0, 8)); });
   Probe("copy of part of a block", "round this count down", [](Kit& k) { DataCopy(k.b, k.a, 12); });
   Probe("copy of too many rows", "4095 rows", [](Kit& k) { DataCopyPad(k.shared, k.a, {4096, 4, 0, 0, 0}); });
   Probe("too many repeats", "255 repeats", [](Kit& k) { Sort32(k.pairs, k.a, k.indices, 256); });
@@ -181,13 +185,17 @@ void ProbeCores() {
 }
 // clang-format on
 
-void OversizedProduct(Kit& k) {
+template <int rows, bool in_order>
+void Product(Kit& k) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIC_ONLY);
   using Plain = MatmulType<TPosition::GM, CubeFormat::ND, float>;
   MatmulImpl<Plain, MatmulType<TPosition::GM, CubeFormat::ND, float, true>, Plain, Plain, CFG_MDL> cube;
   const optiling::TCubeTiling tiling = {16, 16, 16, 16, 16, false, {}, {}};
   cube.Init(&tiling, &k.pipe);
-  cube.SetSingleShape(17, 16, 16);
+  cube.SetSingleShape(rows, 16, 16);
+  if (!in_order) {
+    cube.SetOrgShape(16, 16, 16);
+  }
   cube.IterateAll<false>(k.shared, 0);
 }
 
@@ -200,5 +208,6 @@ int main() {
   ProbePipes();
   ProbeQueues();
   ProbeCores();
-  Probe("product past its tiling", "larger than the cube's tiling", OversizedProduct);
+  Probe("product past its tiling", "larger than the cube's tiling", Product<17, true>);
+  Probe("matrices' shape set last", "a product is empty", Product<16, false>);
 }

@@ -44,30 +44,30 @@ class RowMath {
  private:
   enum class Step { kMax, kSum };  // A maximum is subtracted from its row, and a sum divides it.
 
-  // A repeat covers 64 columns. Longer rows are reduced in parts, to a block each, and the blocks once more.
+  // A repeat covers 64 columns, so longer rows are reduced in parts.
   template <Step step>
   __aicore__ inline void Reduce(const LocalTensor<float>& x, const Extent& extent) {
-    const uint32_t parts = DivideUp(extent.columns, kRepeatLanes);
-    if (parts == 1) {
-      return ReduceRepeats<step>(totals_, 1, x, extent);
+    ReducePart<step>(totals_, x, extent, 0);
+    for (uint32_t column = kRepeatLanes; column < extent.columns; column += kRepeatLanes) {
+      ReducePart<step>(blocks_, x, extent, column);
+      if constexpr (step == Step::kMax) {
+        Max(totals_, totals_, blocks_, extent.rows);
+      } else {
+        Add(totals_, totals_, blocks_, extent.rows);
+      }
+      PipeBarrier<PIPE_V>();
     }
-    for (uint32_t part = 0; part < parts; ++part) {
-      const uint32_t column = part * kRepeatLanes;
-      ReduceRepeats<step>(blocks_[part], kBlockLanes, x[column],
-                          {extent.rows, Smaller(kRepeatLanes, extent.columns - column), extent.pitch});
-    }
-    ReduceRepeats<step>(totals_, 1, blocks_, {extent.rows, parts, kBlockLanes});
   }
 
   template <Step step>
-  __aicore__ inline void ReduceRepeats(const LocalTensor<float>& to, int32_t to_pitch, const LocalTensor<float>& x,
-                                       const Extent& extent) {
-    const int32_t mask = extent.columns;
+  __aicore__ inline void ReducePart(const LocalTensor<float>& to, const LocalTensor<float>& x, const Extent& extent,
+                                    uint32_t column) {
+    const int32_t mask = Smaller(kRepeatLanes, extent.columns - column);
     const int32_t row_blocks = extent.pitch / kBlockLanes;
     if constexpr (step == Step::kMax) {
-      WholeReduceMax(to, x, mask, extent.rows, to_pitch, 1, row_blocks, ReduceOrder::ORDER_ONLY_VALUE);
+      WholeReduceMax(to, x[column], mask, extent.rows, 1, 1, row_blocks, ReduceOrder::ORDER_ONLY_VALUE);
     } else {
-      WholeReduceSum(to, x, mask, extent.rows, to_pitch, 1, row_blocks);
+      WholeReduceSum(to, x[column], mask, extent.rows, 1, 1, row_blocks);
     }
     PipeBarrier<PIPE_V>();
   }

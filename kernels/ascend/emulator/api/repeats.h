@@ -57,11 +57,12 @@ void MapRepeats(const char* name, bool supported, Function function, const Local
   }
 }
 
-// Pairwise, as the chip adds. The results need no alignment, and their stride counts elements.
+// Pairwise, as the chip adds. The results' stride counts elements.
 template <typename T, typename Function>
 void ReduceRepeats(const char* name, Function function, const LocalTensor<T>& to, const LocalTensor<T>& from,
                    size_t mask, size_t repeats, size_t to_stride, size_t block_stride, size_t repeat_stride) {
   Issue(name, PIPE_V, from);
+  RequireAligned(2 * sizeof(T), to);  // CANN 9 demands it of a maximum, though its manual does not.
   RequireType(kComputesFloats<T>);
   RequireMaskAndRepeats<T>(mask, repeats);
   std::vector<Lane<T>> lanes(mask);
@@ -113,6 +114,7 @@ template <typename T>
 void Brcb(const LocalTensor<T>& to, const LocalTensor<T>& from, uint8_t repeats, const BrcbRepeatParams& strides) {
   emulator::Issue("Brcb", PIPE_V, to, from);
   emulator::RequireType(sizeof(T) == 2 || sizeof(T) == 4);
+  emulator::Require(strides.dstBlkStride > 0, "a block stride is zero");
   emulator::Require(to.buffer() != from.buffer(), "a result overlaps an operand");
   for (size_t repeat = 0; repeat < repeats; ++repeat) {
     for (size_t lane = 0; lane < emulator::kRepeatBytes / sizeof(T); ++lane) {

@@ -65,7 +65,11 @@ class MatmulImpl {
     tiling_ = tiling;
   }
 
+  // It has to come before the calls that describe a product, so it undoes them.
   void SetOrgShape(int /*rows*/, int columns, int depth) {
+    SetSingleShape(0, 0, 0);
+    a_ = b_ = {};
+    bias_.reset();
     row_length_ = columns;
     operand_length_ = depth;
   }
