@@ -63,6 +63,10 @@ class ExportedLanguageModel(PreTrainedModel, GenerationMixin):  # type: ignore[n
         **_: Any,
     ) -> CausalLMOutputWithPast:
         batch, tokens = input_ids.shape
+        if isinstance(fixed := self._shapes["input_ids"][0], int) and batch != fixed:
+            raise MoeFuseError(
+                f"this export takes batches of {fixed}, not {batch}; export it without --context and --ort-fusions"
+            )
         past = 0 if cache is None else int(cache.get_seq_length())
         if attention_mask is None:
             attention_mask = torch.ones(batch, past + tokens, dtype=torch.int64)
@@ -84,10 +88,8 @@ class ExportedLanguageModel(PreTrainedModel, GenerationMixin):  # type: ignore[n
         self, ids: Tensor, mask: Tensor, positions: Tensor, cache: Cache, context: int
     ) -> CausalLMOutputWithPast:
         """Feeds the tokens in calls of the graph's size. The last is padded, and the cache then forgets the padding."""
-        batch, width = self._shapes["input_ids"]
+        width = self._shapes["input_ids"][1]
         tokens, padding = ids.shape[1], -ids.shape[1] % width
-        if len(ids) != batch:
-            raise MoeFuseError(f"this export takes batches of {batch}, not {len(ids)}; export with another --batch")
         if mask.shape[1] + padding > context:
             raise MoeFuseError(f"this export's {context} positions are used up; export with a larger --context")
         mask = pad(mask, (0, context - mask.shape[1]))

@@ -18,7 +18,7 @@ from moe_fuse.cli.terminal import say, say_table
 from moe_fuse.models.export.options import MODEL
 from moe_fuse.report import recorded_blocks
 
-Folder = Annotated[Path, typer.Argument(help="Keeps the exports between runs: 40 GB for all the tables.")]
+Folder = Annotated[Path, typer.Argument(help="Keeps the exports between runs: 50 GB for all the tables.")]
 Threads = Annotated[int, typer.Option(min=1)]
 
 _PASSAGE = 32  # tokens; the batched_mm export copies 50 MB of weights for each
@@ -74,7 +74,7 @@ def perplexity(folder: Folder, threads: Threads = 2) -> None:
     exports, tokens, rows = Exports(folder), text_tokens(), []
     windows = [tokens[:-1][start : start + _WINDOW] for start in range(0, len(tokens) - 1, _WINDOW)]
     for precision in PRECISIONS:
-        fused = exports.fused(exports.plain("batched_mm"), precision)
+        fused = exports.fused(exports.cached("batched_mm"), precision)
         predicted = _log_softmax(_logits(fused, True, windows, threads))
         value = np.exp(-predicted[np.arange(len(predicted)), tokens[1:]].mean())
         if precision == "exact":
@@ -97,6 +97,8 @@ def generation(folder: Folder, threads: Threads = 2) -> None:
     models: dict[str, Path | None] = {"PyTorch": None}
     models |= {f"unfused {experts}": exports.cached(experts) for experts in EXPERTS}
     models |= {name: exports.fused(exports.cached("batched_mm"), name) for name in PRECISIONS}
+    for name in ("exact", "int4-compute"):
+        models[f"{name}, --ort-fusions"] = exports.fused(exports.with_ort_fusions(), name)
     results, exact_results = {}, []
     with Worker(decoding.open_model, models.pop("exact"), threads) as exact:
         exact.run(decoding.generate, prompt, 2)

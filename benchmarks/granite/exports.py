@@ -39,6 +39,10 @@ class Exports:
         """With a KV cache. With `batched_mm`, this is what `moe-fuse export` fuses."""
         return self._made(f"{experts}-cached", lambda draft: in_process(_export, draft, experts, True))
 
+    def with_ort_fusions(self) -> Path:
+        """What `moe-fuse export --ort-fusions` fuses."""
+        return self._made("ort-fusions", lambda draft: in_process(_export, draft, "batched_mm", True, ort_fusions=True))
+
     def fused(self, export: Path, precision: str = "exact") -> Path:
         return self._made(
             f"{export.name}-{precision}", lambda draft: in_process(_fuse, export, draft, *PRECISIONS[precision])
@@ -60,7 +64,7 @@ def text_tokens() -> list[int]:
     return list(AutoTokenizer.from_pretrained(NAME)(TEXT.read_text(encoding="utf-8"))["input_ids"])
 
 
-def _export(folder: Path, experts: Experts, cached: bool) -> None:
+def _export(folder: Path, experts: Experts, cached: bool, ort_fusions: bool = False) -> None:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
     from transformers.exporters.configs import OnnxConfig
@@ -70,7 +74,7 @@ def _export(folder: Path, experts: Experts, cached: bool) -> None:
 
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, experts_implementation=experts)
     if cached:
-        trace(model).save_pretrained(folder)
+        trace(model, ort_fusions=ort_fusions).save_pretrained(folder)
         return
     model.config.use_cache = False
     inputs = dict(AutoTokenizer.from_pretrained(NAME)(["The capital of France is"] * 2, return_tensors="pt"))

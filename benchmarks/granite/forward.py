@@ -1,4 +1,4 @@
-"""One forward pass of an export without a KV cache, on onnxruntime. Imports no PyTorch, whose memory would count."""
+"""One forward pass of an export on onnxruntime. Imports no PyTorch, whose memory would count."""
 
 import time
 from pathlib import Path
@@ -19,7 +19,12 @@ def open_session(folder: Path, fused: bool, threads: int) -> ort.InferenceSessio
 
 def logits(session: ort.InferenceSession, tokens: list[int]) -> Array:
     ids = np.array([tokens], np.int64)
-    result: Array = session.run(["logits"], {"input_ids": ids, "attention_mask": np.ones_like(ids)})[0][0]
+    given = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(len(tokens))[None]}
+    feed = {
+        value.name: given[value.name] if value.name in given else _empty_cache(value.shape)
+        for value in session.get_inputs()
+    }
+    result: Array = session.run(["logits"], feed)[0][0]
     return result
 
 
@@ -41,3 +46,7 @@ def read_through(folder: Path) -> None:
         with path.open("rb", buffering=0) as file:
             while file.read(1 << 24):
                 pass
+
+
+def _empty_cache(shape: list[int]) -> Array:
+    return np.zeros((1, shape[1], 0, shape[3]), np.float32)

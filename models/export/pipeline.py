@@ -45,6 +45,7 @@ def export(
     *,
     dtype: ExportDType = "fp32",
     static: StaticShape | None = None,
+    ort_fusions: bool = False,
     weights: WeightChoice = "auto",
     compute: Compute = "fp32",
     keep_unfused: bool = False,
@@ -55,10 +56,12 @@ def export(
     Tracing is the slow step, so when a later one fails or fuses nothing, its result is left in `folder/unfused`.
     """
     check_choices(weights, compute, portable=False)
+    if static and ort_fusions:
+        raise MoeFuseError("--ort-fusions is for onnxruntime's CPU provider and --context for NPUs; drop one of them")
     folder = Path(folder)
     with staging(folder) as hidden, _hushed():
         unfused, fused = hidden / UNFUSED, hidden / "fused"
-        probes = _export_unfused(str(checkpoint), unfused, dtype, static, progress)
+        probes = _export_unfused(str(checkpoint), unfused, dtype, static, ort_fusions, progress)
         gc.collect()  # the traced program holds PyTorch's weights in reference cycles
         try:
             report = _fuse_folder(unfused, fused, weights, compute, progress)
@@ -78,7 +81,7 @@ def export(
 
 
 def _export_unfused(
-    name: str, folder: Path, dtype: ExportDType, static: StaticShape | None, progress: Progress
+    name: str, folder: Path, dtype: ExportDType, static: StaticShape | None, ort_fusions: bool, progress: Progress
 ) -> list[Probe]:
     progress("Loading the checkpoint", 0, 0)
     model = load_model(name, dtype)
@@ -87,11 +90,11 @@ def _export_unfused(
         progress("Running PyTorch", 0, 0)
         # The plain loop over experts shares no code with what is traced.
         model.set_experts_implementation("eager")
-        probes = record_probes(model, static)
+        probes = record_probes(model, static, single=ort_fusions)
         progress("Tracing (minutes for a large model)", 0, 0)
         # The loop would be frozen on the experts that the sample reaches; grouped_mm takes several times as long.
         model.set_experts_implementation("batched_mm")
-        exported = trace(model, static)
+        exported = trace(model, static, ort_fusions)
     except Exception as error:  # a model's own code runs here, and may raise anything
         raise MoeFuseError(
             f"transformers cannot export this {model.config.model_type} model: {root_cause(error)}; "

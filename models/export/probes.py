@@ -56,25 +56,25 @@ class Probe:
         return errors[draw.attention_mask.bool()].nan_to_num(nan=torch.inf, posinf=torch.inf)
 
 
-def record_probes(model: PreTrainedModel, static: StaticShape | None) -> list[Probe]:
-    """Runs PyTorch now, so that its weights can be freed before the export is opened."""
+def record_probes(model: PreTrainedModel, static: StaticShape | None, single: bool) -> list[Probe]:
+    """Runs PyTorch now, so that its weights can be freed before the export is opened. `single` means no batches."""
     generator = torch.Generator().manual_seed(0)
     return [
         Probe(description, calls, [_draw(model, batch, sum(calls), generator) for _ in range(_DRAWS)])
-        for description, batch, calls in _plans(attention_window(model.config), static)
+        for description, batch, calls in _plans(attention_window(model.config), static, single)
     ]
 
 
-def _plans(window: int, static: StaticShape | None) -> Iterator[tuple[str, int, list[int]]]:
+def _plans(window: int, static: StaticShape | None, single: bool) -> Iterator[tuple[str, int, list[int]]]:
     """Each probe's description, batch size and tokens per call."""
     window = window if window <= _LONGEST_WINDOW else 0
     if static is not None:
-        calls = min(window // static.tokens + 4, static.context // static.tokens)
+        calls = min((window + _LONGEST_CALL) // static.tokens + 2, static.context // static.tokens)
         yield f"{calls} calls of {static.batch} x {static.tokens} tokens", static.batch, [static.tokens] * calls
         return
     yield "one token", 1, [1]
     yield "a prompt, then decoding", 1, [9, 1, 1, 1]
-    yield "a padded batch, continued", 3, [6, 1, 5]
+    yield ("a prompt, continued", 1, [6, 1, 5]) if single else ("a padded batch, continued", 3, [6, 1, 5])
     if window:
         yield "past the sliding window", 1, [_LONGEST_CALL] * (window // _LONGEST_CALL + 1) + [1, 1]
 

@@ -22,11 +22,16 @@ _AXES = {
 _CACHE_AXES = {0: "batch", 2: "past"}
 
 
-def trace(model: PreTrainedModel, static: StaticShape | None = None) -> ExportedModel:
-    """One graph for the prompt and for decoding, so that the weights are stored once."""
+def trace(model: PreTrainedModel, static: StaticShape | None = None, ort_fusions: bool = False) -> ExportedModel:
+    """One graph for the prompt and for decoding, so that the weights are stored once.
+
+    `ort_fusions` fixes the batch at 1: only then does onnxruntime's attention take several tokens after a past.
+    """
     if static is None:
-        inputs = _sample_inputs(model, DynamicCache(), _TRACED_BATCH, _TRACED_TOKENS, _TRACED_PAST)
-        config = OnnxConfig(dynamic=True, dynamic_shapes=_dynamic_axes(inputs))
+        batch = 1 if ort_fusions else _TRACED_BATCH
+        inputs = _sample_inputs(model, DynamicCache(), batch, _TRACED_TOKENS, _TRACED_PAST)
+        axes = _dynamic_axes(len(inputs["cache"]), fixed={"batch"} if ort_fusions else set())
+        config = OnnxConfig(dynamic=True, dynamic_shapes=axes, ort_fusions="cpu" if ort_fusions else None)
     else:
         inputs = _sample_inputs(model, static_cache(model.config, static.context), static.batch, static.tokens, past=1)
         inputs["attention_mask"] = torch.ones(static.batch, static.context, dtype=torch.int64)
@@ -61,12 +66,13 @@ def _sample_inputs(model: PreTrainedModel, cache: Cache, batch: int, tokens: int
     }
 
 
-def _dynamic_axes(inputs: dict[str, Any]) -> dict[str, Any]:
+def _dynamic_axes(layers: int, fixed: set[str]) -> dict[str, Any]:
     """Batch and length only: heads and widths stay fixed, which makes tracing quicker and the graph smaller."""
-    varies = torch.export.Dim.DYNAMIC
-    axes: dict[str, Any] = {name: dict.fromkeys(named, varies) for name, named in _AXES.items()}
-    axes["cache"] = [dict.fromkeys(_CACHE_AXES, varies)] * (2 * len(inputs["cache"]))
-    return axes
+
+    def varying(axes: dict[int, str]) -> dict[int, Any]:
+        return {axis: torch.export.Dim.DYNAMIC for axis, name in axes.items() if name not in fixed}
+
+    return {name: varying(axes) for name, axes in _AXES.items()} | {"cache": [varying(_CACHE_AXES)] * (2 * layers)}
 
 
 def _name_axes(graph: ir.Graph) -> None:
@@ -75,7 +81,7 @@ def _name_axes(graph: ir.Graph) -> None:
         str(value.shape[axis]): name
         for value in graph.inputs
         for axis, name in _AXES.get(str(value.name), _CACHE_AXES).items()
-        if value.shape and not value.shape.is_static()
+        if value.shape and value.shape.is_dynamic(axis)
     }
 
     def renamed(size: ir.SymbolicDim) -> str | None:

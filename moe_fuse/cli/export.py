@@ -10,7 +10,7 @@ from moe_fuse.cli import summary, terminal
 from moe_fuse.cli.options import NOTHING_FUSED
 from moe_fuse.cli.terminal import command_line, say, say_table
 from moe_fuse.errors import MoeFuseError
-from moe_fuse.models.export.options import UNFUSED, ExportDType, StaticShape
+from moe_fuse.models.export.options import MODEL, UNFUSED, ExportDType, StaticShape
 
 if TYPE_CHECKING:
     from moe_fuse.models.export.pipeline import Export
@@ -28,6 +28,12 @@ def export(
         WeightChoice, typer.Option(help="How the experts' weights are stored; auto is lossless.")
     ] = "auto",
     compute: Annotated[Compute, typer.Option(help="The experts' arithmetic; bf16 and int8 are lossy.")] = "fp32",
+    ort_fusions: Annotated[
+        bool,
+        typer.Option(
+            "--ort-fusions", help="Use onnxruntime's own attention: faster on a CPU, but batches of 1 and no Ascend."
+        ),
+    ] = False,
     keep_unfused: Annotated[
         bool, typer.Option("--keep-unfused", help=f"Keep the export as it was before fusing, in DIR/{UNFUSED}.")
     ] = False,
@@ -60,6 +66,7 @@ def export(
             output,
             dtype=dtype,
             static=static,
+            ort_fusions=ort_fusions,
             weights=weights,
             compute=compute,
             keep_unfused=keep_unfused,
@@ -71,7 +78,7 @@ def export(
         say(f"Nothing was fused: {cause}. The unfused export is in {output / UNFUSED}.")
         raise typer.Exit(NOTHING_FUSED)
     _say_check(result)
-    _say_next_steps(output, result.report["output"])
+    _say_next_steps(output, for_ascend=not ort_fusions)
 
 
 def _static_shape(context: int | None, batch: int, tokens: int) -> StaticShape | None:
@@ -94,12 +101,13 @@ def _say_check(result: "Export") -> None:
     say(f"The {checked} model agrees with PyTorch to within {result.tolerance:g}.", "bold green")
 
 
-def _say_next_steps(folder: Path, model: str) -> None:
+def _say_next_steps(folder: Path, for_ascend: bool) -> None:
     say(f"Wrote {folder}")
     say()
     say("Next, generate text:")
     say("    from moe_fuse.models import generation", "cyan")
     say(f"    model = generation.load({str(folder)!r})", "cyan")
     say("    model.generate(input_ids, max_new_tokens=64)", "cyan")
-    say("or take it to an Ascend NPU:")
-    say(f"    {command_line('ascend', model, '-o', 'ascend', '--soc', DEFAULT_SOC)}", "cyan")
+    if for_ascend:
+        say("or take it to an Ascend NPU:")
+        say(f"    {command_line('ascend', folder / MODEL, '-o', 'ascend', '--soc', DEFAULT_SOC)}", "cyan")

@@ -64,9 +64,9 @@ def test_a_lossy_export_reports_its_error(run_export, checkpoint, out):
 
 @pytest.mark.parametrize("weights", ["auto", "int4"])
 def test_a_faulty_trace_is_not_published(run_export, checkpoint, out, monkeypatch, weights):
-    def trace_with_wrong_experts(model, static, trace=pipeline.trace):
+    def trace_with_wrong_experts(model, *options, trace=pipeline.trace):
         model.model.layers[0].mlp.experts.down_proj.data *= 1.05
-        return trace(model, static)
+        return trace(model, *options)
 
     monkeypatch.setattr(pipeline, "trace", trace_with_wrong_experts)
     status, _, errors = run_export(checkpoint, "-o", out, "--weights", weights, *STATIC)
@@ -99,6 +99,7 @@ def test_unsupported_models_are_refused_before_their_weights_are_read(run_export
     [
         (["--batch", 2], "add --context"),
         (["--context", 4, "--tokens", 4], "larger than --tokens"),
+        (["--context", 4, "--ort-fusions"], "drop one"),
         (["--weights", "fp32", "--compute", "int8"], "cannot multiply"),
     ],
 )

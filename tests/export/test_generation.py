@@ -27,11 +27,11 @@ PADDED_BATCH = {
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     @functools.cache
-    def export_once(family, static=None):
+    def export_once(family, static=None, ort_fusions=False):
         checkpoint, folder = tmp_path_factory.mktemp("checkpoint"), tmp_path_factory.mktemp(family)
         model = save_checkpoint(checkpoint, family)
         save_tokenizer(checkpoint)
-        return model, folder, export(checkpoint, folder, static=static)
+        return model, folder, export(checkpoint, folder, static=static, ort_fusions=ort_fusions)
 
     return export_once
 
@@ -103,6 +103,13 @@ def test_a_static_export_names_its_limits(exported):
         ours.generate(**PADDED_BATCH, max_new_tokens=30)
     with pytest.raises(moe_fuse.MoeFuseError, match="batches of 2, not 1"):
         ours.generate(torch.tensor([[7]]), max_new_tokens=1)
+
+
+def test_onnxruntimes_own_attention(exported):
+    model, folder, result = exported("qwen3_moe", ort_fusions=True)
+    assert [block["status"] for block in result.report["blocks"]] == ["fused"]
+    assert "GroupQueryAttention" in [node.op_type for node in onnx.load(folder / "model.onnx").graph.node]
+    assert_same_generation(generation.load(folder), model, **{name: rows[1:] for name, rows in PADDED_BATCH.items()})
 
 
 def test_another_folder_is_refused(tmp_path):
