@@ -68,6 +68,12 @@ class Excerpt:
     def runnable(self) -> bytes:
         return runnable(self.model).SerializeToString()
 
+    def stacks(self) -> set[str]:
+        """The constants with three axes that the nodes read."""
+        names = {name for node in self.model.graph.node for name in node.input}
+        constants = (name for name in names if self._graph.source(name) is Source.CONSTANTS)
+        return {name for name in constants if getattr(self._constants[name], "ndim", 0) == 3}
+
     def _is_fed(self, name: str) -> bool:
         return self._large and self._graph.source(name) is Source.CONSTANTS and isinstance(self._constants[name], Lazy)
 

@@ -20,6 +20,7 @@ from moe_fuse.passes.reading.probes import favouring, shuffled
 from moe_fuse.passes.rewrite import Replacement
 from moe_fuse.passes.tracing.evaluation import Constants, is_float
 from moe_fuse.passes.tracing.shapes import Outline
+from moe_fuse.row_by_row import multiply_row_by_row
 
 _ORT_ERRORS = (
     ort_state.Fail,
@@ -85,6 +86,8 @@ def _errors(constants: Constants, replacement: Replacement, folder: Path, expect
 
 def _original_results(constants: Constants, block: Block, folder: Path) -> tuple[list[tuple[Feed, Array]], list[str]]:
     original = Excerpt(constants, block, folder)
+    if _bytes_gathered(block, block.samples[0]) > _GATHER_BUDGET:
+        multiply_row_by_row(original.model.graph, constants.graph.opset, original.stacks())
     try:
         session = _session(original, folder, kernels=False)
     except (*_ORT_ERRORS, MoeFuseError) as failure:
@@ -124,6 +127,11 @@ def _one_line(failure: Exception) -> str:
     return " ".join(str(failure).split())[:300]
 
 
+def _bytes_gathered(block: Block, sample: dict[str, Outline]) -> int:
+    matrix = max(layer.matrix.size * layer.matrix.dtype.itemsize for layer in block.experts[0])
+    return block.copies_weights * math.prod(sample[block.tokens].shape[:-1]) * block.router.k * matrix
+
+
 def _feeds(block: Block) -> Iterator[Feed]:
     """All tokens on the same experts, every expert, one token, and inputs large enough to reach clamps."""
     experts, k = len(block.experts), block.router.k
@@ -143,16 +151,14 @@ def _feeds(block: Block) -> Iterator[Feed]:
             )
         return values
 
-    copied = (
-        k * max(layer.matrix.size * layer.matrix.dtype.itemsize for layer in block.experts[0]) * block.copies_weights
-    )
-    affordable = [sample for sample in block.samples if count(sample) * copied <= _GATHER_BUDGET] or [block.samples[0]]
+    affordable = [block.samples[0], *(s for s in block.samples[1:] if _bytes_gathered(block, s) <= _GATHER_BUDGET)]
     small, large = affordable[:2][-1], affordable[:3][-1]
     yield feed(small, favouring(np.zeros(count(small), int), experts, k))
     firsts = np.arange(0, experts, k)
     for start in range(0, len(firsts), count(large)):
         yield feed(large, favouring(np.resize(np.roll(firsts, -start), count(large)), experts, k))
-    yield feed(affordable[0], shuffled(count(affordable[0]), experts))
+    if count(affordable[0]) < count(large):
+        yield feed(affordable[0], shuffled(count(affordable[0]), experts))
     yield feed(large, shuffled(count(large), experts), _LARGE_INPUT)
 
 
