@@ -96,7 +96,7 @@ advice_for() {
     E10002 | E10016 | E1003[156] | E1004[06]) echo "ATC refused the shapes; check --input-shape and --dynamic-dims" ;;
     E10001) echo "ATC refused a flag's value; compare it with atc --help" ;;
     E19022) echo "The model does not fit in memory; use --dtype fp16 or bf16, or smaller shapes" ;;
-    EC0010 | E40002) echo "ATC cannot use this Python; install the packages that CANN's guide lists for python3" ;;
+    EC0010 | E40002) echo "ATC cannot use this Python; put the python3 that has CANN's packages first on PATH" ;;
   esac
 }
 

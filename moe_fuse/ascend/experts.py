@@ -60,7 +60,11 @@ def _plain_weights(draft: Draft, node: NodeProto, dtype: DType) -> Constant:
     stored = draft.constants[named["weights"]]
     if op.bits or stored.dtype.itemsize < dtype.itemsize:
         kind = f"int{op.bits}" if op.bits else stored.dtype.name
-        draft.notes.append(f"Widened the experts' weights from {kind} to {dtype.name}, the type that they multiply.")
+        hint = " --dtype bf16 or fp16 would halve them." if dtype == FLOAT32 else ""
+        draft.notes.append(
+            f"Widened the experts' weights from {kind} to {dtype.name}: the Ascend kernels read them in the type "
+            f"of their input.{hint}"
+        )
 
     def matrices() -> Iterator[Array]:
         weights = stored.array()

@@ -36,6 +36,8 @@ def lower(fused: ModelFile, dtype: ChipType | None = None) -> Draft:
         draft.notes.append(
             f"onnxruntime will not open this file: ATC needs the domain {ATC_DOMAIN} inside If nodes too."
         )
+    if dtype == "bf16":
+        draft.notes.append("onnxruntime will not open this file: its CPU provider has no bfloat16 MatMul.")
     draft.notes = list(dict.fromkeys(draft.notes))
     return draft
 

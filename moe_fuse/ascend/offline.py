@@ -79,7 +79,7 @@ class OfflineModel:
             status = subprocess.call([*_RUNNER, *flags], cwd=scratch, env=environment, stdout=log, stderr=log)
         if b"No module named ais_bench" in self._log.read_bytes():
             raise MoeFuseError(
-                "ais_bench is not installed for python3; install it from Huawei's Ascend/tools repository"
+                "the first python3 on PATH has no ais_bench; install it from Huawei's Ascend/tools repository"
             )
         if status:
             raise CheckError(f"ais_bench failed; check the NPU with `npu-smi info`, and read {self._log}")

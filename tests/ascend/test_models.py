@@ -125,6 +125,13 @@ def test_dtype_narrows_the_weights_and_keeps_routing_and_angles(name, option, dt
     assert np.median(errors) < 10 * rounding
 
 
+def test_an_fp16_model_runs_on_a_stock_onnxruntime(tmp_path):
+    export = EXPORTS["deepseekv3_gather_dynamo"]
+    conversion.emit(export.path, tmp_path / "out", soc=SOC, dtype="fp16", checked=False)
+    found, expected = (run_stock(path, export.inputs())[0] for path in (tmp_path / "out/model.atc.onnx", export.path))
+    assert 1e-5 < worst_token_error(found, expected) < 1e-2
+
+
 def with_projection(fused_block, weights, tmp_path):
     model = onnx.load(fused_block)
     model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "huge"))
