@@ -95,7 +95,9 @@ def test_diff_counts_the_work_of_each_core(command, fused_block):
     counts = {entry["kernel"]: entry["cores"] for entry in json.loads(command(*words, "--json").out)["kernel_counts"]}
     rows = export.inputs()["x"].size // 32 * export.top_k
     assert len(counts["MoeFuseGroupedMatmul"]) == 20
-    assert sum(core["multiply_adds"] for core in counts["MoeFuseGroupedMatmul"]) == rows * (32 * 48 + 24 * 16)
+    assert (
+        sum(core["multiply_adds"] for core in counts["MoeFuseGroupedMatmul"]) == rows * 3 * 32 * 24
+    )  # gate, up and down
 
 
 @pytest.mark.parametrize(("option", "dtype", "rounding"), [("fp16", FLOAT16, 2**-11), ("bf16", BFLOAT16, 2**-8)])
