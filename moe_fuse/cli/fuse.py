@@ -75,9 +75,11 @@ def _refuse(model: Path, result: "Report", strict: bool) -> None:
 
 
 def _say_next_steps(model: Path, output: Path) -> None:
-    say(f"Wrote {output}")
+    from moe_fuse.files import open_model
+
+    say(f"Wrote {' and '.join(str(output.with_name(file.name)) for file in open_model(output).files)}")
     say()
-    say("It runs on any onnxruntime, and is fast with the kernel library loaded:")
+    say("It runs on a stock onnxruntime (1.27 or newer), and is fast with the kernels:")
     say("    import moe_fuse, onnxruntime", "cyan")
     say("    options = onnxruntime.SessionOptions()", "cyan")
     say("    options.register_custom_ops_library(str(moe_fuse.library_path()))", "cyan")

@@ -36,6 +36,13 @@ def test_it_fuses_and_leaves_the_input_alone(run):
     assert Path("model.onnx").read_bytes() == before
 
 
+def test_the_summary_names_the_data_file_of_each_run(run):
+    for _ in range(2):
+        out = run("model.onnx", "-o", "out/model.onnx").out
+        written = next(line for line in out.splitlines() if line.startswith("Wrote ")).removeprefix("Wrote ")
+        assert written.split(" and ") == sorted(map(str, Path("out").glob("model*")))
+
+
 def test_the_printed_lines_can_be_pasted_whatever_the_file_is_called(run):
     name = Path("model.onnx").rename("-专家's $(model).onnx")
     lines = [line for line in run(f"./{name}").out.splitlines() if line.startswith("    ")]
