@@ -21,12 +21,11 @@ from benchmarks.block_results import MODES, Cell, Mode, Timing, draw, print_tabl
 from moe_fuse import runtime
 from moe_fuse.arrays import Array
 
-_CHECKED_TOKENS = 128
-_TURN_SECONDS, _PAUSE_SECONDS = 0.08, 0.015  # the pause lets the last contender's threads go to sleep
-# onnxruntime's float products have no such switch, so they keep AVX-512 and their ratios are handicapped.
+_CHECKED_TOKENS = _WARMING_TOKENS = 128
+_TURN_SECONDS, _PAUSE_SECONDS = 0.04, 0.015  # the pause lets the last contender's threads go to sleep
+# onnxruntime has no such switch, so it keeps AVX-512. ggml's instructions are chosen when it is built.
 _AVX2_SWITCHES = {
     "MOE_FUSE_CPU": "avx2",
-    "ORT_QMOE_CPU_DISABLE_AVX512": "1",
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
@@ -57,6 +56,8 @@ class Race:
         runs = {"moe-fuse": on_onnxruntime(fused, self._threads), **dict(self._peers(mode))}
         shape = self._block.shape
         for count in counts:
+            for run in runs.values():
+                run(self._batch(_WARMING_TOKENS))  # reaches every expert, so that no weight is still on disk
             errors = {name: self._error(run, count) for name, run in runs.items()}
             mode.check(errors)
             seconds = self._time(runs, count, rounds)
@@ -118,7 +119,7 @@ def main(
     modes: Annotated[str, typer.Option(help="The precisions to time.")] = ",".join(MODES),
     tokens: Annotated[str, typer.Option(help="The token counts.")] = "1,16,128,512",
     threads: Annotated[int, typer.Option(min=1, help="For every contender.")] = 2,
-    rounds: Annotated[int, typer.Option(min=1, help="The turns that each contender gets in each cell.")] = 7,
+    rounds: Annotated[int, typer.Option(min=1, help="The turns that each contender gets in each cell.")] = 11,
     skew: Annotated[float, typer.Option(help="How much the tokens share; 1 makes routing very uneven.")] = 0,
     float32: Annotated[bool, typer.Option("--float32", help="Weights that are not exactly bfloat16.")] = False,
     avx2: Annotated[bool, typer.Option("--avx2", help="Forces AVX2 wherever a contender allows it.")] = False,

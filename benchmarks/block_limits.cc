@@ -51,11 +51,9 @@ extern "C" double fp32() {
   return Repeat<Float>(1, [](Float sum, Float a) { return sum * a + a; });
 }
 
-// Without an instruction for bfloat16, the fastest on any 16-bit operands.
+// The fastest instruction on any 16-bit operands. That for bfloat16 is no faster than that for int16 on any x86.
 extern "C" double bf16() {
-#if defined(__AVX512BF16__)
-  return Repeat<Float>(2, [](Float sum, Float a) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)a); });
-#elif defined(__AVX512VNNI__)
+#if defined(__AVX512VNNI__)
   return Repeat<__m512i>(2, [](__m512i sum, __m512i a) { return _mm512_dpwssd_epi32(sum, a, a); });
 #elif defined(__AVX512BW__)
   return Repeat<Int>(2, [](Int sum, Int a) { return sum + (Int)_mm512_madd_epi16((__m512i)a, (__m512i)a); });

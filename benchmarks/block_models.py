@@ -1,5 +1,6 @@
 """One SwiGLU block at a real model's size: its answer in NumPy, and the ONNX forms that a user could run today."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -93,12 +94,19 @@ class _Model(Builder):
         self.logits = self.op("MatMul", "x", self.weight(block.router))
 
     def weight(self, values: Array) -> str:
-        data_type = helper.np_dtype_to_tensor_dtype(values.dtype)
-        tensor = TensorProto(name=self.name("weight"), data_type=data_type, dims=values.shape)
+        return self.stack([values], ())
+
+    def stack(self, parts: Iterable[Array], outer: tuple[int, ...]) -> str:
+        """Writes one part at a time."""
         with self._data.open("ab") as file:
             file.write(bytes(-file.tell() % _PAGE))
-            tensors.set_extent(tensor, tensors.Extent(self._data.name, file.tell(), values.nbytes))
-            file.write(np.ascontiguousarray(values).data)
+            start = file.tell()
+            for part in parts:
+                file.write(np.ascontiguousarray(part).data)
+            extent = tensors.Extent(self._data.name, start, file.tell() - start)
+        data_type = helper.np_dtype_to_tensor_dtype(part.dtype)
+        tensor = TensorProto(name=self.name("weight"), data_type=data_type, dims=[*outer, *part.shape])
+        tensors.set_extent(tensor, extent)
         self._weights.append(tensor)
         return tensor.name
 
@@ -138,9 +146,10 @@ def write_contrib(block: Block, path: Path, bits: int = 0) -> None:
     """onnxruntime's own fused operator: MoE, or QMoE if there are `bits`."""
     model, (experts, k, hidden, _) = _Model(block, path), block.shape
     inputs = ["x", model.logits]
-    for matrices in (np.stack([block.gate, block.up], 2).reshape(experts, -1, hidden), block.down):
-        parts = map(np.stack, zip(*(_quantise(m, bits) for m in matrices), strict=True)) if bits else [matrices]
-        inputs += [*map(model.weight, parts), ""]  # no bias
+    interleaved = (np.stack(pair, 1).reshape(-1, hidden) for pair in zip(block.gate, block.up, strict=True))
+    for matrices in (interleaved, block.down):
+        parts = zip(*(_quantise(matrix, bits) for matrix in matrices), strict=True) if bits else [matrices]
+        inputs += [*(model.stack(part, (experts,)) for part in parts), ""]  # no bias
     model.op(
         "QMoE" if bits else "MoE",
         *inputs[:-1],

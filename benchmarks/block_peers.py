@@ -13,6 +13,9 @@ from moe_fuse.arrays import Array
 
 Run = Callable[[Array], Array]
 
+_GGML_TYPES = {"f32": 0, "q4_0": 2, "q8_0": 8, "bf16": 30}
+_NO_LOG = ctypes.CFUNCTYPE(None)(lambda: None)
+
 
 def on_onnxruntime(path: Path, threads: int) -> Run:
     options = runtime.session_options(kernels=False)
@@ -50,17 +53,21 @@ class _ContextOptions(ctypes.Structure):
 class Ggml:
     """The graph that llama.cpp builds for this block, on the user's own build of ggml."""
 
-    _TYPES = (("f32", 0), ("q4_0", 2), ("q8_0", 8), ("bf16", 30))
-
     def __init__(self, folder: Path, block: Block, type_name: str, threads: int) -> None:
         ctypes.CDLL(str(folder / "libggml-base.so"))  # so that the next library finds it
         self._library, self._shape = ctypes.CDLL(str(folder / "libggml-cpu.so")), block.shape
         call = self._call
+        self._library.ggml_log_set(_NO_LOG, None)
         self._backend, self._plain = call("backend_cpu_init"), call("backend_cpu_buffer_type")
         call("backend_cpu_set_n_threads", self._backend, threads)
         self._allocator, self._tokens = call("gallocr_new", self._plain), 0
+        self._buffers: list[int] = []
         self._router = self._weight(block.router.T.copy(), "f32")
         self._gate, self._up, self._down = (self._weight(w, type_name) for w in (block.gate, block.up, block.down))
+
+    def __del__(self) -> None:
+        for buffer in self._buffers:
+            self._call("backend_buffer_free", buffer)
 
     def __call__(self, x: Array) -> Array:
         if len(x) != self._tokens:
@@ -81,9 +88,10 @@ class Ggml:
         return self._call("init", _ContextOptions(8 << 20, None, True))
 
     def _weight(self, values: Array, type_name: str) -> int:
-        call, context, kind = self._call, self._context(), dict(self._TYPES)[type_name]
+        call, context, kind = self._call, self._context(), _GGML_TYPES[type_name]
         tensor = call(f"new_tensor_{values.ndim}d", context, kind, *values.shape[::-1])
-        call("backend_alloc_ctx_tensors_from_buft", context, self._repacking() if type_name == "q4_0" else self._plain)
+        buffer_type = self._repacking() if type_name == "q4_0" else self._plain
+        self._buffers.append(call("backend_alloc_ctx_tensors_from_buft", context, buffer_type))
         packed, rows = np.empty(call("nbytes", tensor), np.uint8), math.prod(values.shape[:-1])
         call("quantize_chunk", kind, values.ctypes.data, packed.ctypes.data, 0, rows, values.shape[-1], 0)
         call("backend_tensor_set", tensor, packed.ctypes.data, 0, packed.nbytes)

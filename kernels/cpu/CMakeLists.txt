@@ -45,6 +45,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_level(avx512_vnni ${avx512} ${vnni} -DMOE_FUSE_BYTE_DOT)
   add_level(avx512_bf16 ${avx512} ${vnni} ${bf16} -DMOE_FUSE_BYTE_DOT -DMOE_FUSE_BF16_DOT)
 elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  # GCC would hoist a tile's loads before it allocates registers, and then spill the sums.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   add_level(neon -DMOE_FUSE_NEON)
   add_level(neon_dot -march=armv8.2-a+dotprod -DMOE_FUSE_NEON -DMOE_FUSE_BYTE_DOT)
   add_level(neon_bf16 -march=armv8.2-a+dotprod+bf16 -DMOE_FUSE_NEON -DMOE_FUSE_BYTE_DOT -DMOE_FUSE_BF16_DOT)

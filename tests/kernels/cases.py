@@ -206,7 +206,7 @@ def several_blocks_case(rng, storage):
 
 def large_output_case(rng, storage):
     """Large enough to be written past the caches."""
-    return heights_case(rng, storage, GroupedMatmul(20, 528), [3, 1000])
+    return heights_case(rng, storage, GroupedMatmul(20, 1040), [3, 1010])
 
 
 def extreme_case(bits, zero_points):

@@ -3,27 +3,44 @@
 import io
 import math
 import os
+import platform
 import subprocess
 from pathlib import Path
 
 import numpy as np
 from onnx import helper
 
+from moe_fuse import runtime
+
 NATIVE = Path(__file__).parent / "native"
+
+# Each level needs all that those before it do.
+LADDERS = {
+    "x86_64": ["portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16"],
+    "aarch64": ["portable", "neon", "neon_dot", "neon_bf16"],
+}
+
+
+def host_levels():
+    ladder = LADDERS[platform.machine()]
+    return ladder[: ladder.index(runtime.cpu_level()) + 1]
 
 
 class Driver:
-    def __init__(self, folder, flags, *definitions, launcher=()):
+    def __init__(self, folder, levels, flags, *definitions, launcher=()):
         """`flags` replace the optimisation flags, unless they are None."""
-        options = ["-DCMAKE_COMPILE_WARNING_AS_ERROR=ON", *(f"-D{definition}" for definition in definitions)]
+        definitions += ("CMAKE_BUILD_TYPE=Release", "CMAKE_COMPILE_WARNING_AS_ERROR=ON", f"LEVELS={';'.join(levels)}")
+        options = [f"-D{definition}" for definition in definitions]
         if flags is not None:
             options.append(f"-DCMAKE_CXX_FLAGS_RELEASE={flags}")
-        subprocess.run(
-            ["cmake", "-S", NATIVE, "-B", folder, "-GNinja", "-DCMAKE_BUILD_TYPE=Release", *options], check=True
-        )
+        subprocess.run(["cmake", "-S", NATIVE, "-B", folder, "-GNinja", *options], check=True)
         subprocess.run(["cmake", "--build", folder], check=True)
         self.command = [*launcher, folder / "driver"]
-        self.levels = subprocess.check_output(self.command, text=True).split()
+        self.levels = levels
+
+    def offered_levels(self):
+        """Those that the CPU, real or emulated, is found to have; worst first."""
+        return subprocess.check_output(self.command, text=True).split()[::-1]
 
     def run(self, cases, level, threads=2, callers=1):
         """For each case, its outputs or the text of its error."""

@@ -1,22 +1,15 @@
 """The installed kernels against the NumPy reference, on onnxruntime, at every level that this CPU runs."""
 
-import platform
-
 import numpy as np
 import pytest
 
 from moe_fuse import runtime
 from tests.kernels import cases
+from tests.kernels.drivers import host_levels
 from tests.kernels.sessions import open_case, run_case
 
-# Each level needs all that those before it do. The ones that this CPU lacks are emulated in test_other_levels.py.
-LADDER = {
-    "x86_64": ["portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16"],
-    "aarch64": ["portable", "neon", "neon_dot", "neon_bf16"],
-}[platform.machine()]
 
-
-@pytest.fixture(params=LADDER[: LADDER.index(runtime.cpu_level()) + 1])
+@pytest.fixture(params=host_levels())
 def level(request, monkeypatch):
     monkeypatch.setenv("MOE_FUSE_CPU", request.param)
     assert runtime.cpu_level() == request.param

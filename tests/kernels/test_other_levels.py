@@ -7,43 +7,48 @@ from pathlib import Path
 import pytest
 
 from tests.kernels import cases
-from tests.kernels.drivers import Driver
+from tests.kernels.drivers import LADDERS, Driver, host_levels
 
-# By host: the other architecture, and the levels that QEMU's best model of it has.
+# By host: the other architecture, and how many of its levels each of QEMU's models has.
 OTHER = {
-    "x86_64": ("aarch64", ["neon_bf16", "neon_dot", "neon", "portable"]),
-    "aarch64": ("x86_64", ["avx2", "portable"]),
+    "x86_64": ("aarch64", {"max": 4, "neoverse-n1": 3, "cortex-a53": 2}),
+    "aarch64": ("x86_64", {"max": 2, "Nehalem": 1}),
 }
+# These levels differ from the one before them only in some kinds of arithmetic.
+NEW_ARITHMETIC = {"neon_dot": ["int8"], "neon_bf16": ["bf16"], "avx512_vnni": ["int8", "bf16"], "avx512_bf16": ["bf16"]}
 
 
-def check_levels(driver, levels, computes):
-    """A level named in `computes` differs from the one below it only in those kinds of arithmetic."""
+def check_levels(driver):
     sound = cases.valid_cases(seed=3, repeats=1)
-    for level in levels:
-        own = [case for case in sound if level not in computes or case.attributes.get("compute") in computes[level]]
+    for level in driver.levels:
+        computes = NEW_ARITHMETIC.get(level)
+        own = [case for case in sound if not computes or case.attributes.get("compute") in computes]
         assert own
         driver.check(own, level)
 
 
 def test_the_other_architecture(tmp_path):
-    machine, levels = OTHER[platform.machine()]
-    compiler, emulator = f"{machine}-linux-gnu-g++", f"qemu-{machine}"
+    machine, models = OTHER[platform.machine()]
+    compiler, emulator, ladder = f"{machine}-linux-gnu-g++", f"qemu-{machine}", LADDERS[machine]
     if not (shutil.which(compiler) and shutil.which(emulator)):
         pytest.skip(f"needs {compiler} and {emulator}")
     target = ["CMAKE_SYSTEM_NAME=Linux", f"CMAKE_SYSTEM_PROCESSOR={machine}", f"CMAKE_CXX_COMPILER={compiler}"]
-    driver = Driver(tmp_path, None, *target, "CMAKE_EXE_LINKER_FLAGS=-static", launcher=(emulator, "-cpu", "max"))
-    assert driver.levels == levels
-    check_levels(driver, levels[:-1], {"neon_dot": ["int8"], "neon_bf16": ["bf16"]})
+    target.append("CMAKE_EXE_LINKER_FLAGS=-static")
+    driver = Driver(tmp_path, ladder[1 : models["max"]], None, *target, launcher=(emulator, "-cpu", "max"))
+    check_levels(driver)
 
-    if machine == "aarch64":  # an older core must be offered nothing that it cannot run
-        driver.command[2] = "cortex-a53"
-        driver.check(cases.extreme_cases(), level="")
+    for model, count in models.items():  # an older core is offered nothing that it cannot run
+        driver.command[2] = model
+        assert driver.offered_levels() == ladder[:count]
+        if count > 1:
+            driver.check(cases.extreme_cases(), ladder[count - 1])
 
 
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or not Path("/usr/include/simde").is_dir(), reason="needs x86-64 and libsimde-dev"
 )
 def test_avx512_on_simde(tmp_path):
-    driver = Driver(tmp_path, "-Og", "MOE_FUSE_EMULATE_AVX512=ON")
-    computes = {"avx512_vnni": ["int8", "bf16"], "avx512_bf16": ["bf16"]}
-    check_levels(driver, ["avx512", *computes], computes)
+    lacking = LADDERS["x86_64"][len(host_levels()) :]
+    if not lacking or "avx2" in lacking:
+        pytest.skip("this CPU has every level, or too few to emulate the rest")
+    check_levels(Driver(tmp_path, lacking, "-Og", "MOE_FUSE_EMULATE_AVX512=ON"))

@@ -9,7 +9,7 @@ from moe_fuse.arrays import FLOAT_TYPES
 from moe_fuse.operators.definitions import MoERouter
 from tests.kernels import cases
 from tests.kernels.cases import pick
-from tests.kernels.drivers import Driver
+from tests.kernels.drivers import Driver, host_levels
 
 INTEGERS = (-(2**63), -1, 0, 1, 2, 3, 4, 8, 16, 17, 1000, 2**24 + 1, 2**31, 2**63 - 1)
 REALS = (np.nan, np.inf, -np.inf, 0.0, -1e38, 1e38)
@@ -62,11 +62,13 @@ def damaged(rng, case):
 
 @pytest.fixture(scope="module")
 def sanitised(tmp_path_factory):
-    return Driver(tmp_path_factory.mktemp("asan"), "-Og -fsanitize=address,undefined -fno-sanitize-recover=all")
+    levels = sorted({*host_levels()[:2], host_levels()[-1]})  # one for each width of vector
+    return Driver(tmp_path_factory.mktemp("asan"), levels, "-Og -fsanitize=address,undefined -fno-sanitize-recover=all")
 
 
 def test_sound_nodes(sanitised):
     sound = cases.valid_cases(seed=1, repeats=1)
+    sound.append(cases.large_output_case(np.random.default_rng(1), ("bf16", "fp32", False)))
     for level in sanitised.levels:
         sanitised.check(sound, level)
 
@@ -74,7 +76,7 @@ def test_sound_nodes(sanitised):
 def test_damaged_nodes(sanitised):
     for seed, level in enumerate(sanitised.levels):
         rng = np.random.default_rng(seed)
-        nodes = [damaged(rng, case) for case in cases.random_cases(rng, repeats=2) * 6]
+        nodes = [damaged(rng, case) for case in cases.random_cases(rng, repeats=2) * 10]
         ran = [pair for pair in zip(nodes, sanitised.run(nodes, level), strict=True) if not isinstance(pair[1], str)]
         assert 0.2 < len(ran) / len(nodes) < 0.8  # the damage reaches both the checks and the kernels behind them
         for node, outputs in ran:
@@ -85,7 +87,9 @@ def test_damaged_nodes(sanitised):
 
 def test_concurrent_runs_share_no_data(tmp_path):
     # ThreadSanitizer's shadow memory does not fit beside the address randomisation of newer kernels.
-    driver = Driver(tmp_path, "-Og -fsanitize=thread", launcher=("setarch", "-R"))
+    driver = Driver(tmp_path, host_levels()[-1:], "-Og -fsanitize=thread", launcher=("setarch", "-R"))
     rng = np.random.default_rng(2)
     nodes = [*cases.random_cases(rng, repeats=1), cases.every_height_case(rng, ("int8", "int8", False))]
     driver.check(nodes, driver.levels[0], threads=3, callers=2)
+    # onnxruntime's tests cannot have more threads at work than the machine has cores.
+    np.testing.assert_equal(*(driver.run(nodes, driver.levels[0], threads) for threads in (1, 16)))

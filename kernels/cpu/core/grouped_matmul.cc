@@ -14,7 +14,7 @@ constexpr int64_t kMaxBlockRows = 192;
 constexpr int64_t kFewestSpans = 32;
 
 // An output of this size would only push rows and weights out of the cache.
-constexpr int64_t kStreamedBytes = 2 << 20;
+constexpr int64_t kStreamedBytes = 4 << 20;
 
 // Returns the number of experts.
 int64_t CheckOffsets(const Tensor& offsets, int64_t rows) {
@@ -94,16 +94,19 @@ std::vector<RowBlock> CutIntoBlocks(const int32_t* offsets, int64_t experts) {
   return blocks;
 }
 
-RowBlock* BlockWithMostLeft(std::vector<RowBlock>& blocks, int strips) {
+// The block with the most work left for each of its threads, or null.
+RowBlock* JoinBusiestBlock(std::vector<RowBlock>& blocks, int strips) {
   RowBlock* busiest = nullptr;
   int64_t most = 0;
   for (RowBlock& block : blocks) {
     const int64_t left = int64_t{block.rows} * (strips - block.next_strip.load(std::memory_order_relaxed));
-    if (left > most) {
-      most = left;
+    const int64_t share = left > 0 ? CeilDiv(left, 1 + block.helpers.load(std::memory_order_relaxed)) : 0;
+    if (share > most) {
+      most = share;
       busiest = &block;
     }
   }
+  if (busiest) busiest->helpers.fetch_add(1, std::memory_order_relaxed);
   return busiest;
 }
 
@@ -115,7 +118,7 @@ void MultiplyBlocks(const Level& level, const MatmulJob& job, std::vector<RowBlo
                    [&](int64_t) {
                      for (size_t fresh = next_block++; fresh < blocks.size(); fresh = next_block++)
                        level.multiply(job, blocks[fresh]);
-                     while (RowBlock* block = BlockWithMostLeft(blocks, job.strips)) level.multiply(job, *block);
+                     while (RowBlock* block = JoinBusiestBlock(blocks, job.strips)) level.multiply(job, *block);
                    });
 }
 

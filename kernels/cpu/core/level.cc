@@ -31,7 +31,8 @@ std::vector<const Level*> DetectLevels() {
   add(avx512,
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"));
   add(avx512_vnni, __builtin_cpu_supports("avx512vnni"));
-  add(avx512_bf16, __builtin_cpu_supports("avx512bf16"));
+  // Intel's bfloat16 dot product has half the rate of its float32 multiply-add, and a quarter of its int16 one.
+  add(avx512_bf16, __builtin_cpu_supports("avx512bf16") && !__builtin_cpu_is("intel"));
 #endif
 #elif defined(__aarch64__) && defined(__linux__)
   constexpr unsigned long kBf16 = 1 << 14;  // HWCAP2_BF16, which older C libraries do not define

@@ -42,6 +42,7 @@ struct alignas(64) RowBlock {
   int64_t first_row = 0;
   int rows = 0;
   std::atomic<int> next_strip = 0;
+  std::atomic<int> helpers = 0;  // the threads that have joined the first
 };
 
 // A checked MoECombine.

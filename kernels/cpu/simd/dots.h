@@ -4,6 +4,7 @@
 // in kParts instructions; each takes Weights(lanes, part) and the next 32 bits of the row, repeated in every lane.
 #pragma once
 
+#include "simd/products.h"
 #include "simd/rows.h"
 
 namespace moe_fuse {
@@ -21,11 +22,10 @@ struct Dot {
   static constexpr int kMaxGroup = 0;
   // Whether Weights() costs enough to be worth sharing among more rows.
   static constexpr bool kUnpacks = false;
-  // The code that stands for zero when none are stored, and whether Weights() subtracts the zero point.
+  // The code that stands for zero when none are stored.
   static constexpr int kZeroPoint = 0;
-  static constexpr bool kSubtractsZeroPoints = false;
 
-  MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int, Float) { return Load<Int>(lanes); }
+  MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int) { return Load<Int>(lanes); }
   MOE_FUSE_INLINE static Sum Start(const RowGroup&) { return Sum{}; }
   MOE_FUSE_INLINE static Float Total(Float sum, const RowGroup&) { return sum; }
 };
@@ -33,6 +33,7 @@ struct Dot {
 // Integer codes of kBits by integer inputs; with no bits, signed integers.
 template <int kBits, int kDepth, int kParts, Encoding kEncoding>
 struct IntegerDot : Dot<kDepth, kParts, kEncoding, Int> {
+  // In a longer group of bytes, an outlier would take the precision from too many of its neighbours.
   static constexpr int kMaxGroup = kEncoding == Encoding::kInt8 ? 64 : 128;
   static constexpr int kZeroPoint = (1 << kBits) / 2;
   static constexpr int kZeroPointInProducts = kZeroPoint;
@@ -42,32 +43,30 @@ struct IntegerDot : Dot<kDepth, kParts, kEncoding, Int> {
   MOE_FUSE_INLINE static Float Total(Int sum, const RowGroup& group) { return Convert<Float>(sum) * group.scale; }
 };
 
-MOE_FUSE_INLINE Int SplatLane(const std::byte* input) { return Int{} + Load<int32_t>(input); }
-
 // Exact products in float32.
 
 template <int kDepth>
 struct FloatDot : Dot<kDepth, kDepth, Encoding::kFloat32, Float> {
   MOE_FUSE_INLINE static Float Add(Float sum, Float weights, const std::byte* input) {
-    return Fma(weights, Splat(Load<float>(input)), sum);
+    return AddProducts(sum, weights, Splat(Load<float>(input)));
   }
 };
 
 struct Float32Weights : FloatDot<1> {
-  MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int, Float) { return Load<Float>(lanes); }
+  MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int) { return Load<Float>(lanes); }
 };
 
 struct Float16Weights : FloatDot<1> {
   static constexpr int kLaneBytes = 2;
   static constexpr bool kUnpacks = true;
-  MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int, Float) { return LoadFloat16(lanes); }
+  MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int) { return LoadFloat16(lanes); }
 };
 
 struct Bfloat16Weights : FloatDot<2> {
   static constexpr bool kUnpacks = true;
-  MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int part, Float) {
+  MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int part) {
     const Bits pairs = Load<Bits>(lanes);
-    return BitCast<Float>(part == 0 ? pairs << 16 : pairs & 0xFFFF0000);
+    return BitCast<Float>(part == 0 ? pairs << 16 : pairs & Constant<0xFFFF0000>());
   }
 };
 
@@ -75,10 +74,12 @@ template <int kBits>
 struct CodesAsFloats : FloatDot<32 / kBits> {
   static constexpr int kMaxGroup = kChunk;
   static constexpr int kZeroPoint = 1 << (kBits - 1);
-  static constexpr bool kSubtractsZeroPoints = true;
-  MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int part, Float zero_point) {
-    const Bits codes = Load<Bits>(lanes) >> (part % 4 * 8 + part / 4 * 4) & ((1 << kBits) - 1);
-    return Convert<Float>(BitCast<Int>(codes)) - zero_point;
+  MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int part) {
+    const Bits codes = Load<Bits>(lanes) >> (part % 4 * 8 + part / 4 * 4);
+#if defined(MOE_FUSE_AVX512)
+    if (kBits == 4) return LookUp(Float{-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7}, codes);
+#endif
+    return Convert<Float>(BitCast<Int>(codes & ((1 << kBits) - 1))) - float{kZeroPoint};
   }
 };
 
@@ -87,7 +88,7 @@ struct CodesAsFloats : FloatDot<32 / kBits> {
 #if defined(MOE_FUSE_BF16_DOT)
 struct Bfloat16Pairs : Dot<2, 1, Encoding::kBfloat16, Float> {
   MOE_FUSE_INLINE static Float Add(Float sum, Int weights, const std::byte* input) {
-    return DotBfloat16(sum, weights, SplatLane(input));
+    return DotBfloat16(sum, weights, DotOperand(input));
   }
 };
 #endif
@@ -97,46 +98,44 @@ struct Bfloat16Pairs : Dot<2, 1, Encoding::kBfloat16, Float> {
 template <int kBits, int kDepth>
 struct WordDot : IntegerDot<kBits, kDepth, kDepth / 2, Encoding::kInt16> {
   MOE_FUSE_INLINE static Int Add(Int sum, Int weights, const std::byte* input) {
-    return DotWords(sum, weights, SplatLane(input));
+    return DotWords(sum, weights, DotOperand(input));
   }
 };
 #endif
 
 MOE_FUSE_INLINE Int Nibbles(const std::byte* lanes, int part) {
-  return BitCast<Int>(Load<Bits>(lanes) >> (4 * part) & 0x0F0F0F0F);
+  return BitCast<Int>(Load<Bits>(lanes) >> (4 * part) & Constant<0x0F0F0F0F>());
 }
 
 #if defined(MOE_FUSE_BYTE_DOT)
 template <int kBits>
 struct ByteDot : IntegerDot<kBits, 32 / kBits, 8 / kBits, Encoding::kInt8> {
   MOE_FUSE_INLINE static Int Add(Int sum, Int weights, const std::byte* input) {
-    return DotBytes(sum, weights, SplatLane(input));
+    return DotBytes(sum, weights, DotOperand(input));
   }
 };
 
 struct Int8Codes : ByteDot<8> {
   static constexpr int kZeroPointInProducts = kDotBytesIsSigned ? 0 : kZeroPoint;
-  MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int, Float) {
+  MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int) {
     return BitCast<Int>(Load<Bits>(lanes) ^ (kDotBytesIsSigned ? 0x80808080 : 0));
   }
 };
 
 struct Int4Codes : ByteDot<4> {
-  MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int part, Float) { return Nibbles(lanes, part); }
+  MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int part) { return Nibbles(lanes, part); }
 };
 #elif defined(MOE_FUSE_X86)
 // Without VNNI, products of full bytes saturate. Avoiding that costs as much as int16 does, which is more precise.
 struct Int8Codes : WordDot<8, 4> {
-  MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int part, Float) {
-    return WidenBytePair(Load<Int>(lanes), part);
-  }
+  MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int part) { return WidenBytePair(Load<Int>(lanes), part); }
 };
 
 struct Int4Codes : IntegerDot<4, 8, 2, Encoding::kInt8> {
   static constexpr int kMaxGroup = 32;  // each int16 sum gets 16 products of at most 15 * 127
-  MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int part, Float) { return Nibbles(lanes, part); }
+  MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int part) { return Nibbles(lanes, part); }
   MOE_FUSE_INLINE static Int Add(Int sum, Int weights, const std::byte* input) {
-    return DotSmallBytes(sum, weights, SplatLane(input));
+    return DotSmallBytes(sum, weights, DotOperand(input));
   }
   MOE_FUSE_INLINE static Int Start(const RowGroup&) { return Int{}; }
   MOE_FUSE_INLINE static Float Total(Int sum, const RowGroup& group) {

@@ -35,12 +35,18 @@ MOE_FUSE_INLINE Vector<uint16_t> ToBfloat16(Float x) {
 }
 
 MOE_FUSE_INLINE Vector<uint16_t> ToFloat16(Float x) {
+#if defined(MOE_FUSE_NATIVE_X86)
+  return BitCast<Vector<uint16_t>>(MOE_FUSE_X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(MOE_FUSE_NEON)
+  return BitCast<Vector<uint16_t>>(vcvt_f16_f32(x));
+#else
   const Int size = MagnitudeBits(x);
   // The last place of 0.5 is worth a float16's smallest step, so the addition does the rounding.
   const Bits subnormal = BitCast<Bits>(BitCast<Float>(size) + 0.5f) - BitCast<uint32_t>(0.5f);
   const Bits normal = Min(RoundOff(BitCast<Bits>(size) - ((127 - 15) << 23), 13), Bits{} + 0x7C00);
   const Bits half = size < BitCast<int32_t>(0x1p-14f) ? subnormal : size > 0x7F800000 ? Bits{} + 0x7E00 : normal;
   return Convert<Vector<uint16_t>>(half | (BitCast<Bits>(x) >> 16 & 0x8000));
+#endif
 }
 
 MOE_FUSE_INLINE void StoreFloats(Type type, Float x, std::byte* to) {

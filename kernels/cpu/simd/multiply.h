@@ -1,62 +1,10 @@
-// Multiplies a block of rows, strip by strip, by the fastest means that its weights and its height allow.
+// Multiplies a block of rows, span by span, by the fastest means that its weights and its height allow.
 #pragma once
 
-#include "simd/activations.h"
-#include "simd/weights.h"
+#include "simd/patches.h"
 
 namespace moe_fuse {
 namespace {
-
-// Some rows of a block, by one strip.
-struct Patch {
-  int64_t expert;
-  int strip;
-  int64_t first_row;
-  int rows;
-  StripRow* sums;
-};
-
-inline void StartFromBias(const MatmulJob& job, const Patch& patch) {
-  StripRow bias = {};
-  for (int panel = 0; job.bias && panel < 2; ++panel) {
-    const PanelRows rows = RowsOfPanel(job.op, patch.expert, patch.strip, panel);
-    for (int i = 0; i < rows.count; ++i) bias.columns[panel * kPanelWidth + i] = job.bias[rows.first + i];
-  }
-  StripRow* sums = patch.sums;
-  for (int row = 0, rows = patch.rows; row < rows; ++row) {
-    MOE_FUSE_UNROLL
-    for (int i = 0; i < kStripWidth; i += kLanes) Store(Load<Float>(bias.columns + i), sums[row].columns + i);
-  }
-}
-
-inline void PrefetchOutput(const MatmulJob& job, const Patch& patch) {
-  const int64_t width = job.op.gated ? kPanelWidth : kStripWidth, size = SizeOf(job.type);
-  for (int row = 0; row < patch.rows; ++row) {
-    std::byte* y = job.y + ((patch.first_row + row) * job.op.out_features + patch.strip * width) * size;
-    for (int i = 0; i < width * size; i += 64) Prefetch(y + i);
-  }
-}
-
-inline void ActivateAndStore(const MatmulJob& job, const Patch& patch) {
-  const GroupedMatmul op = job.op;  // copies, so that stores cannot alias them
-  const Type type = job.type;
-  const bool streams = job.streams_output;
-  const auto [expert, strip, first_row, rows, sums] = patch;
-  const int64_t width = op.gated ? kPanelWidth : kStripWidth, count = Min(width, op.out_features - strip * width);
-  std::byte* y = job.y + (first_row * op.out_features + strip * width) * SizeOf(type);
-  for (int row = 0; row < rows; ++row, y += op.out_features * SizeOf(type)) {
-    for (int i = 0; i < count; i += kLanes) {
-      const float* gate = sums[row].columns + i;
-      const Float value = op.gated ? ActivateGated(op, Load<Float>(gate), Load<Float>(gate + kPanelWidth))
-                                   : Activate(op, Load<Float>(gate));
-      if (streams) {
-        StoreStreaming(value, y + i * sizeof(float));
-      } else {
-        StoreFloats(type, value, y + i * SizeOf(type), count - i);
-      }
-    }
-  }
-}
 
 // Multiplies one block on one thread, for as long as it has spans left.
 template <class Source, int kMaxRows>
@@ -75,7 +23,7 @@ class BlockProduct {
     const auto take_span = [&] { return block_.next_strip.fetch_add(job_.span_strips, std::memory_order_relaxed); };
     for (int first = take_span(); first < job_.strips; first = take_span()) {
       const int end = Min(first + job_.span_strips, job_.strips);
-      if (Source::kInPlace && block_.rows <= kMaxRows) {
+      if (Source::kInPlace && block_.rows <= kMaxRows && WidestTile(block_.rows) > 1) {
         Stream(first, end);
       } else {
         MultiplyTall(first, end);
@@ -98,7 +46,7 @@ class BlockProduct {
     return strips;
   }
 
-  // A block of one tile reads each weight once, straight from memory.
+  // A block of one wide tile reads each weight once, straight from memory.
   void Stream(int strip, int end) {
     // Far enough to hide the latency at a page's start, and near enough to leave the rest to the hardware.
     constexpr int64_t kLeadBytes = 1024;
@@ -115,7 +63,7 @@ class BlockProduct {
         ahead.leap_to = ahead.leap_from + leap;
         ahead.next += lead;
         if (ahead.next > ahead.leap_from) ahead.next += leap;
-        Tile(place, chunk, 0, block_.rows, sums_);
+        RunTile(place, chunk, 0, block_.rows, sums_);
       }
     }
   }
@@ -140,20 +88,22 @@ class BlockProduct {
   void MultiplyChunk(const ChunkPlace& place, WeightChunk chunk, StripRow* sums) {
     const int tiles = (block_.rows + kMaxRows - 1) / kMaxRows, panels = 2 * place.strips;
     Lookahead& ahead = chunk.ahead;
-    ahead.every_panel = tiles < panels;
+    const bool heavy = ahead.step_bytes == 64;  // a line for each step is more than one stream can bring
+    ahead.every_panel = tiles < (heavy ? 2 * panels : panels);
     const int turns = ahead.every_panel ? 1 : panels, parts = tiles / turns;
-    ahead.step_bytes = (ahead.step_bytes + parts - 1) / parts;
+    constexpr int kPasses = WidestTile(kMaxRows) == 1 ? 2 : 1;  // of a tile, over its strips
+    ahead.step_bytes = CeilDiv(ahead.step_bytes, parts * kPasses);
     const std::byte* next = ahead.next;
     for (int tile = 0, row = 0; tile < tiles; ++tile) {
       const int height = (block_.rows - row) / (tiles - tile), part = Min(tile / turns, parts - 1);
-      ahead.next = next + tile % turns * ahead.panel_bytes + part * ahead.step_bytes * chunk.steps;
-      Tile(place, chunk, row, height, sums + row * place.strips);
+      ahead.next = next + tile % turns * ahead.panel_bytes + part * kPasses * ahead.step_bytes * chunk.steps;
+      RunTile(place, chunk, row, height, sums + row * place.strips);
       row += height;
     }
   }
 
   // The first chunk starts the sums, and the last one stores the results.
-  void Tile(const ChunkPlace& place, const WeightChunk& chunk, int row, int height, StripRow* sums) {
+  void RunTile(const ChunkPlace& place, const WeightChunk& chunk, int row, int height, StripRow* sums) {
     const int strips = place.strips;
     const auto each_patch = [&](void (*action)(const MatmulJob&, const Patch&)) {
       for (int i = 0; i < strips; ++i) {
@@ -165,7 +115,7 @@ class BlockProduct {
     if (place.first == 0) each_patch(StartFromBias);
     if (last && !job_.streams_output) each_patch(PrefetchOutput);
     MultiplyRows<Dot, kMaxRows>(chunk, strips, rows, height, sums);
-    if (Dot::kZeroPoint && !Dot::kSubtractsZeroPoints && chunk.groups.zero_points.data) {
+    if (Dot::kZeroPoint && chunk.groups.zero_points.data) {
       CorrectZeroPoints(chunk, Dot::kZeroPoint, strips, rows, height, sums);
     }
     if (last) each_patch(ActivateAndStore);
@@ -179,7 +129,7 @@ class BlockProduct {
   RowChunk* rows_;
 };
 
-template <class Source, int kMaxRows = kTileRows<typename Source::Dot>>
+template <class Source, int kMaxRows = TileRows<typename Source::Dot>()>
 void MultiplyFrom(const MatmulJob& job, RowBlock& block) {
   BlockProduct<Source, kMaxRows>(job, block).Run();
 }
@@ -203,7 +153,7 @@ inline void MultiplyBfloat16(const MatmulJob& job, RowBlock& block) {
   if (job.op.compute == Compute::kBf16) return MultiplyFrom<InPlace<Bfloat16Pairs>>(job, block);
 #elif defined(MOE_FUSE_X86)
   // Converting the weights costs as much as it saves on about this many rows.
-  constexpr int kBreakEvenRows = 12;
+  constexpr int kBreakEvenRows = 13;
   if (job.op.compute == Compute::kBf16 && block.rows > kBreakEvenRows) return MultiplyFrom<Bfloat16AsWords>(job, block);
 #endif
   MultiplyFrom<InPlace<Bfloat16Weights>>(job, block);

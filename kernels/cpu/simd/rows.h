@@ -9,12 +9,11 @@ namespace {
 
 enum class Encoding { kFloat32, kBfloat16, kInt16, kInt8 };
 
-// Products are summed over one chunk of inputs at a time. That bounds the scratch for decoded weights, and rounding
-// error stops growing with K as it does in one long sum.
+// Products are summed over this many inputs at a time. That keeps a tile's operands in the first-level cache, and
+// rounding error stops growing with K as it does in one long sum.
 constexpr int kChunk = 256;
 
-// A group is a run of inputs over which both operands keep their scale. In a longer one, an outlier would take the
-// precision from too many of its neighbours.
+// A group is a run of inputs over which both operands keep their scale.
 constexpr int kMinGroup = 16;
 constexpr int kMaxGroups = kChunk / kMinGroup;
 
@@ -75,6 +74,12 @@ MOE_FUSE_INLINE void CopyFloats(Type type, const std::byte* from, int count, flo
   for (; i < padded; i += kLanes) StoreFloats(stored, Float{}, to + i * SizeOf(stored));
 }
 
+MOE_FUSE_INLINE float Sum(const std::byte* floats, int count) {
+  Float sum = {};
+  for (int i = 0; i < count; i += kLanes) sum += Load<Float>(floats + i * sizeof(float));
+  return Reduce<float>(sum, [](auto a, auto b) { return a + b; });
+}
+
 // The size of a group is a constant here, so that its loops unroll and neighbouring groups overlap.
 template <class Dot, int kGroup = Dot::kMaxGroup>
 MOE_FUSE_INLINE void QuantiseChunk(const std::byte* floats, int groups, int group_size, float factor, RowChunk& row) {
@@ -96,6 +101,9 @@ MOE_FUSE_INLINE void EncodeChunk(Type type, const std::byte* from, int count, fl
   if constexpr (Dot::kEncoding == Encoding::kFloat32 || Dot::kEncoding == Encoding::kBfloat16) {
     constexpr Type kStored = Dot::kEncoding == Encoding::kFloat32 ? Type::kFloat32 : Type::kBfloat16;
     CopyFloats(type, from, count, factor, kStored, padded, row.values);
+    for (int g = 0; Dot::kZeroPoint && g < groups; ++g) {
+      row.groups[g].sum = Sum(row.values + g * group_size * sizeof(float), group_size);
+    }
   } else {
     alignas(64) std::byte floats[kChunk * sizeof(float)];
     const bool in_place = type == Type::kFloat32 && count == padded;

@@ -11,13 +11,17 @@
 #if defined(MOE_FUSE_AVX512) && defined(MOE_FUSE_EMULATE_AVX512)
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
+#undef _mm512_madd_epi16  // SIMDe 0.7.4 gives this alias the wrong parameters
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #elif defined(MOE_FUSE_AVX512) || defined(MOE_FUSE_AVX2)
 #pragma GCC diagnostic push
 #if !defined(__clang__)
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 says so of its own intrinsics
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#define MOE_FUSE_NATIVE_X86
 #elif defined(MOE_FUSE_NEON)
 #include <arm_neon.h>
 #endif
@@ -78,10 +82,30 @@ MOE_FUSE_INLINE void Prefetch(const std::byte* address) { __builtin_prefetch(add
 
 // Makes the compiler load again what it would otherwise keep, at the cost of a register that a tile cannot spare.
 MOE_FUSE_INLINE void ForgetLoads() { asm volatile("" ::: "memory"); }
+MOE_FUSE_INLINE void KeepInMemory(const void* values) { asm volatile("" ::"r"(values) : "memory"); }
+
+// Four lanes, repeated.
+template <uint32_t kA, uint32_t kB, uint32_t kC, uint32_t kD>
+MOE_FUSE_INLINE Bits Constant() {
+#if defined(MOE_FUSE_AVX512)
+  return Bits{kA, kB, kC, kD, kA, kB, kC, kD, kA, kB, kC, kD, kA, kB, kC, kD};
+#elif defined(MOE_FUSE_AVX2)
+  // A tile has no register left for it. As a variable, it stays an operand in memory.
+  [[gnu::used]] static Bits lanes = {kA, kB, kC, kD, kA, kB, kC, kD};
+  return lanes;
+#else
+  return Bits{kA, kB, kC, kD};
+#endif
+}
+
+template <uint32_t kLane>
+MOE_FUSE_INLINE Bits Constant() {
+  return Constant<kLane, kLane, kLane, kLane>();
+}
 
 // Past the caches, which spares reading the line first. `to` is aligned, and FinishStreaming() must follow.
 MOE_FUSE_INLINE void StoreStreaming(Float value, std::byte* to) {
-#if defined(MOE_FUSE_X86) && !defined(MOE_FUSE_EMULATE_AVX512)
+#if defined(MOE_FUSE_NATIVE_X86)
   MOE_FUSE_X86(stream_ps)(reinterpret_cast<float*>(to), value);
 #else
   Store(value, to);
@@ -138,7 +162,7 @@ MOE_FUSE_INLINE Float Fma(Float a, Float b, Float c) {
 
 // One 16-bit value to a lane, zero-extended. GCC splits the generic conversion in two on x86.
 MOE_FUSE_INLINE Bits LoadWords(const std::byte* from) {
-#if defined(MOE_FUSE_X86)
+#if defined(MOE_FUSE_NATIVE_X86)
   return BitCast<Bits>(MOE_FUSE_X86(cvtepu16_epi32)(Load<Vector<long long, kLanes / 4>>(from)));
 #else
   return Convert<Bits>(Load<Vector<uint16_t>>(from));
@@ -160,7 +184,7 @@ MOE_FUSE_INLINE void StoreBytes(Bits lanes, std::byte* to) {
 }
 
 MOE_FUSE_INLINE Float LoadFloat16(const std::byte* from) {
-#if defined(MOE_FUSE_X86)
+#if defined(MOE_FUSE_NATIVE_X86)
   return MOE_FUSE_X86(cvtph_ps)(Load<Vector<long long, kLanes / 4>>(from));
 #elif defined(MOE_FUSE_NEON)
   return vcvt_f32_f16(Load<float16x4_t>(from));
@@ -171,72 +195,6 @@ MOE_FUSE_INLINE Float LoadFloat16(const std::byte* from) {
   return BitCast<Float>((size < 0x400 ? subnormal : size < 0x7C00 ? normal : not_finite) | (half & 0x8000) << 16);
 #endif
 }
-
-// The dot products below work within each 32-bit lane, and add to `sums`.
-
-#if defined(MOE_FUSE_X86)
-MOE_FUSE_INLINE NativeInt Native(Int lanes) { return BitCast<NativeInt>(lanes); }
-
-// Two int16 by two int16.
-MOE_FUSE_INLINE Int DotWords(Int sums, Int a, Int b) {
-#if defined(MOE_FUSE_BYTE_DOT)
-  return BitCast<Int>(_mm512_dpwssd_epi32(Native(sums), Native(a), Native(b)));
-#else
-  return sums + BitCast<Int>(MOE_FUSE_X86(madd_epi16)(Native(a), Native(b)));
-#endif
-}
-
-// Four uint8 by four int8, into two int16 sums to a lane. Neither may overflow.
-MOE_FUSE_INLINE Int DotSmallBytes(Int sums, Int a, Int b) {
-  return BitCast<Int>(MOE_FUSE_X86(add_epi16)(Native(sums), MOE_FUSE_X86(maddubs_epi16)(Native(a), Native(b))));
-}
-
-// The low halves of two lanes, in one.
-MOE_FUSE_INLINE Bits JoinWords(Bits low, Bits high) {
-#if defined(MOE_FUSE_AVX512)
-  const Bits picks = {0x01000000, 0x05040000, 0x09080000, 0x0D0C0000, 0x01000000, 0x05040000, 0x09080000, 0x0D0C0000,
-                      0x01000000, 0x05040000, 0x09080000, 0x0D0C0000, 0x01000000, 0x05040000, 0x09080000, 0x0D0C0000};
-  return BitCast<Bits>(_mm512_mask_shuffle_epi8(BitCast<NativeInt>(low), 0xCCCCCCCCCCCCCCCC, BitCast<NativeInt>(high),
-                                                BitCast<NativeInt>(picks)));
-#else
-  return BitCast<Bits>(_mm256_blend_epi16(BitCast<NativeInt>(low), BitCast<NativeInt>(high << 16), 0xAA));
-#endif
-}
-
-// Bytes 2 * pair and 2 * pair + 1 of each lane, as two int16.
-MOE_FUSE_INLINE Int WidenBytePair(Int bytes, int pair) {
-  Bits picks = {};
-  MOE_FUSE_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) picks[lane] = 0x80018000 + 0x00010001 * (lane % 4 * 4 + pair * 2);
-  return BitCast<Int>(MOE_FUSE_X86(shuffle_epi8)(Native(bytes), BitCast<NativeInt>(picks)));
-}
-#endif
-
-#if defined(MOE_FUSE_BYTE_DOT)
-// Four bytes by four int8. The former are unsigned on x86 and signed on Arm.
-#if defined(MOE_FUSE_X86)
-constexpr bool kDotBytesIsSigned = false;
-MOE_FUSE_INLINE Int DotBytes(Int sums, Int a, Int b) {
-  return BitCast<Int>(_mm512_dpbusd_epi32(Native(sums), Native(a), Native(b)));
-}
-#else
-constexpr bool kDotBytesIsSigned = true;
-MOE_FUSE_INLINE Int DotBytes(Int sums, Int a, Int b) {
-  return vdotq_s32(sums, BitCast<int8x16_t>(a), BitCast<int8x16_t>(b));
-}
-#endif
-#endif
-
-#if defined(MOE_FUSE_BF16_DOT)
-// Two bfloat16 by two bfloat16.
-MOE_FUSE_INLINE Float DotBfloat16(Float sums, Int a, Int b) {
-#if defined(MOE_FUSE_X86)
-  return _mm512_dpbf16_ps(sums, BitCast<__m512bh>(a), BitCast<__m512bh>(b));
-#else
-  return vbfdotq_f32(sums, BitCast<bfloat16x8_t>(a), BitCast<bfloat16x8_t>(b));
-#endif
-}
-#endif
 
 }  // namespace
 }  // namespace moe_fuse

@@ -9,7 +9,7 @@ namespace {
 
 // One chunk of the strips of one tall tile.
 struct alignas(64) WeightScratch {
-  static constexpr int kPanels = 2 * TileStrips(kTileRows<Float32Weights>);
+  static constexpr int kPanels = 2 * TileStrips(TileRows<Float32Weights>());
   std::byte decoded[kPanels][kChunk * kPanelWidth * sizeof(float)];
   float scales[kPanels][kMaxGroups][kPanelWidth];
 };
@@ -67,6 +67,15 @@ MOE_FUSE_INLINE GroupScales StoredScales(const MatmulJob& job, const ChunkPlace&
           place.first % block_size / group_size};
 }
 
+// Fetches the share of the following strips' scales that this chunk is of its own.
+MOE_FUSE_INLINE void PrefetchScales(const MatmulJob& job, const ChunkPlace& place, const GroupScales& groups) {
+  const int64_t panels = 2 * place.strips, block_bytes = panels * kPanelWidth * SizeOf(job.scales.type);
+  const std::byte* own = StripOf(job, job.scales, place);
+  const std::byte* next = own + panels * (job.scales.panel_bytes + (groups.scales.data - own));
+  const int64_t bytes = CeilDiv(place.depth, job.op.block_size) * block_bytes;
+  for (int64_t line = 0; line < bytes; line += 64) Prefetch(next + line);
+}
+
 // Whether blocks of scales can be cut into groups.
 inline bool HasRegularBlocks(const GroupedMatmul& op) {
   return op.block_size % kMinGroup == 0 || op.block_size >= op.in_features;
@@ -89,6 +98,7 @@ struct InPlace {
     if constexpr (Dot::kMaxGroup > 0) {
       chunk.group_steps = group_size / Dot::kDepth;
       chunk.groups = StoredScales(job, place, group_size);
+      PrefetchScales(job, place, chunk.groups);
     }
     return chunk;
   }
@@ -115,7 +125,7 @@ struct Dequantised : ThroughFloat32 {
       for (int k = 0; k < place.depth; blocks.NextGroup()) {
         const int end = Min(place.depth, k + block_size - (place.first + k) % block_size);
         Decode(stored.first + panel * stored.panel_bytes + offset, k, end, blocks.Scale(column / kLanes),
-               blocks.ZeroPoint(column / kLanes, Codes::kZeroPoint), scratch.decoded[panel] + offset);
+               blocks.Offset(column / kLanes, Codes::kZeroPoint), scratch.decoded[panel] + offset);
         k = end;
       }
     }
@@ -125,11 +135,10 @@ struct Dequantised : ThroughFloat32 {
   }
 
   // One vector of columns, from input `k` up to `end`.
-  MOE_FUSE_INLINE static void Decode(const std::byte* from, int k, int end, Float scale, Float zero_point,
-                                     std::byte* to) {
+  MOE_FUSE_INLINE static void Decode(const std::byte* from, int k, int end, Float scale, Float offset, std::byte* to) {
     constexpr int kStepBytes = kPanelWidth * 4;
     const auto decode = [&](int step, int part) {
-      const Float codes = Codes::Weights(from + step * kStepBytes, part, zero_point);
+      const Float codes = Codes::Weights(from + step * kStepBytes, part) + offset;
       Store(codes * scale, to + (step * Codes::kDepth + part) * kStepBytes);
     };
     while (k < end) {
@@ -159,18 +168,20 @@ struct Transposed : ThroughFloat32 {
           const int64_t row = rows.first + Min<int64_t>(column + i, rows.count - 1);
           from[i] = job.weights.data + row * row_bytes + place.first * SizeOf(type);
         }
-        TransposeFour(type, from, place.depth, scratch.decoded[panel] + column * sizeof(float));
+        TransposeFour(type, from, row_bytes, place.depth, scratch.decoded[panel] + column * sizeof(float));
       }
     }
     return DecodedChunk(scratch, place.depth, {scratch.decoded[0]});
   }
 
-  static void TransposeFour(Type type, const std::byte* const from[4], int depth, std::byte* to) {
+  static void TransposeFour(Type type, const std::byte* const from[4], int64_t row_bytes, int depth, std::byte* to) {
     using Four = Vector<float, 4>;
     const auto low = [](Four a, Four b) { return Four{a[0], b[0], a[1], b[1]}; };
     const auto high = [](Four a, Four b) { return Four{a[2], b[2], a[3], b[3]}; };
     for (int k = 0; k < depth; k += kLanes) {
       Four rows[4][kLanes / 4];
+      MOE_FUSE_UNROLL
+      for (int i = 0; i < 4; ++i) Prefetch(from[i] + 4 * row_bytes + k * SizeOf(type));
       MOE_FUSE_UNROLL
       for (int i = 0; i < 4; ++i) Store(LoadFloats(type, from[i] + k * SizeOf(type), depth - k), rows[i]);
       MOE_FUSE_UNROLL
@@ -229,7 +240,7 @@ struct Bfloat16AsWords {
     MOE_FUSE_UNROLL_BY_8
     for (; from != end; from += kStepBytes, to += kStepBytes) {
       const auto round = [&](int part) {  // only the low half is used, so kRounder's own bits can stay
-        return BitCast<Bits>(Fma(Bfloat16Weights::Weights(from, part, Float{}), factor, rounder));
+        return BitCast<Bits>(Fma(Bfloat16Weights::Weights(from, part), factor, rounder));
       };
       Store(JoinWords(round(0), round(1)), to);
     }

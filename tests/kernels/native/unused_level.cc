@@ -1,0 +1,6 @@
+// Stands in for a level that a build of the driver leaves out.
+#include "core/level.h"
+
+namespace moe_fuse {
+extern const Level MOE_FUSE_LEVEL = {LEVEL_NAME, nullptr, nullptr, nullptr};
+}
