@@ -7,7 +7,7 @@ import typer
 import moe_fuse
 from moe_fuse.choices import DEFAULT_TOKEN_COUNTS
 from moe_fuse.cli import terminal
-from moe_fuse.cli.options import AsJson, Fused, Original
+from moe_fuse.cli.options import AsJson, Fused, Original, Tolerance
 from moe_fuse.cli.terminal import say
 from moe_fuse.errors import MoeFuseError
 
@@ -23,6 +23,7 @@ def bench(
     tokens: Annotated[str, typer.Option(help="The token counts to time, separated by commas.")] = _DEFAULT_TOKENS,
     threads: Annotated[int, typer.Option(min=0, help="Threads per model; 0 is onnxruntime's default.")] = 0,
     seconds: Annotated[float, typer.Option(min=0, help="Roughly how long to spend on each token count.")] = 2.0,
+    tolerance: Tolerance = None,
     as_json: AsJson = False,
 ) -> None:
     """Time the original, and the fused model with and without the kernels.
@@ -38,14 +39,16 @@ def bench(
     except ValueError as error:
         raise MoeFuseError(f"--tokens {tokens!r} is no list of numbers; give one such as 1,16,128") from error
     with terminal.progress() as progress:
-        result = moe_fuse.bench(original, fused, tokens=counts, threads=threads, seconds=seconds, progress=progress)
+        result = moe_fuse.bench(
+            original, fused, tokens=counts, threads=threads, seconds=seconds, tolerance=tolerance, progress=progress
+        )
     (terminal.say_json if as_json else say_bench)(result)
 
 
 def say_bench(result: "Bench") -> None:
     say(f"Fused:   {result['backends']['kernels']}")
     say(f"Threads: {result['threads'] or 'default'}")
-    say(f"Checked: the answers agree, with an error of {result['error']:.1e}")
+    say(f"Checked: the answers are within the tolerance, at an error of {result['error']:.1e}")
     say()
     terminal.say_table(
         ["tokens", "original", "fused", "speed-up", "without kernels", "speed-up", "runs"],

@@ -8,7 +8,7 @@ import typer
 import moe_fuse
 from moe_fuse.choices import DEFAULT_SOC, Backend, ChipType
 from moe_fuse.cli import saving, terminal
-from moe_fuse.cli.options import CHECK_FAILED, AsJson, Fused, Original
+from moe_fuse.cli.options import CHECK_FAILED, AsJson, Fused, Original, Tolerance
 from moe_fuse.cli.terminal import say, say_table
 from moe_fuse.compare.wording import by_interest, explanation, percentage, rounded_up
 
@@ -28,10 +28,7 @@ def diff(
         int | None, typer.Option(help="How many tokens to make up.", show_default="enough for every expert")
     ] = None,
     backend: Annotated[Backend, typer.Option(help=_BACKENDS)] = "cpu",
-    tolerance: Annotated[
-        float | None,
-        typer.Option(help="The relative L2 error allowed for each token.", show_default="1e-4, or 1e-2 in 16 bits"),
-    ] = None,
+    tolerance: Tolerance = None,
     soc: Annotated[str, typer.Option(help="The chip that ascend-sim emulates.")] = DEFAULT_SOC,
     dtype: Annotated[ChipType | None, typer.Option(help="The 16-bit type that the chip computes in.")] = None,
     html: Annotated[Path | None, typer.Option(help="Also write the result as one self-contained page.")] = None,
@@ -72,12 +69,17 @@ def diff(
         if html:
             say(f"Wrote {html}")
         if not result["passed"]:
-            say(_advice(original, fused, backend))
+            say(_advice(result, original, fused, backend))
     if not result["passed"]:
         raise typer.Exit(CHECK_FAILED)
 
 
-def _advice(original: Path, fused: Path, backend: Backend) -> str:
+def _advice(result: "Diff", original: Path, fused: Path, backend: Backend) -> str:
+    if any(block["report"].get("lossy") for block in result["blocks"]):
+        return (
+            "This model is lossy, and its bounds suit random activations; real ones can lose more in a few tokens. "
+            "Next, fuse with wider --weights or --compute, or accept this loss with --tolerance."
+        )
     if backend == "portable":
         return f"Next, fuse again, in case the file was made from another model: {terminal.command_line(original)}"
     if backend == "om":

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from moe_fuse.choices import DEFAULT_TOKEN_COUNTS
 from moe_fuse.compare.comparison import Comparison
-from moe_fuse.compare.difference import StrPath, open_pair, with_switches
+from moe_fuse.compare.difference import StrPath, check_tolerance, open_pair, with_switches
 from moe_fuse.compare.inputs import InputMaker
 from moe_fuse.compare.recording import Recording
 from moe_fuse.compare.results import Bench, Timing
@@ -29,15 +29,17 @@ def bench(
     tokens: Sequence[int] = DEFAULT_TOKEN_COUNTS,
     threads: int = 0,
     seconds: float = 2.0,
+    tolerance: float | None = None,
     progress: Progress = silent,
 ) -> Bench:
     """Spends about `seconds` on each token count. Raises CheckError, and times nothing, if the answers differ."""
     if not tokens or min(tokens) < 1:
         raise MoeFuseError("--tokens takes counts of 1 or more; give a list such as 1,16,128")
+    check_tolerance(tolerance)
     source, target = open_pair(original, fused)
     recording = Recording(source, target)
     recording.record(None, _CHECKED_TOKENS, progress)
-    error = max(_check(recording, target, kernels, progress) for kernels in (True, False))
+    error = max(_check(recording, target, kernels, tolerance, progress) for kernels in (True, False))
 
     progress("Opening the models", 0, 0)
     models = {"original": source, "kernels": target, "portable": target}
@@ -67,15 +69,16 @@ def bench(
     return result
 
 
-def _check(recording: Recording, fused: ModelFile, kernels: bool, progress: Progress) -> float:
+def _check(recording: Recording, fused: ModelFile, kernels: bool, tolerance: float | None, progress: Progress) -> float:
     """The worst output's error."""
     runner = OnnxRuntime(with_switches(fused, recording), kernels=kernels)
-    comparison = Comparison(recording, tolerance=None)
+    comparison = Comparison(recording, tolerance)
     comparison.run(runner, progress)
     if not comparison.passed():
         raise CheckError(
             f"{fused.path} disagrees with the original on {runner.name}, so nothing was timed; "
-            f"`moe-fuse diff --backend {'cpu' if kernels else 'portable'}` shows where"
+            f"`moe-fuse diff --backend {'cpu' if kernels else 'portable'}` shows where, "
+            "and --tolerance accepts a loss"
         )
     return max(output["error"] for output in comparison.outputs())
 

@@ -121,13 +121,17 @@ def with_switches(fused: ModelFile, recording: Recording) -> ModelFile:
     return dataclasses.replace(fused, proto=proto)
 
 
+def check_tolerance(tolerance: float | None) -> None:
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise MoeFuseError(f"--tolerance {tolerance} is no error bound; give one such as 1e-3")
+
+
 def _check_options(
     backend: Backend, tolerance: float | None, tokens: int | None, inputs: GivenInputs | None, dtype: ChipType | None
 ) -> None:
     if backend not in get_args(Backend):
         raise MoeFuseError(f"there is no back end {backend!r}; choose one of {', '.join(get_args(Backend))}")
-    if tolerance is not None and not 0 <= tolerance < math.inf:
-        raise MoeFuseError(f"--tolerance {tolerance} is no error bound; give one such as 1e-3")
+    check_tolerance(tolerance)
     if tokens is not None and (tokens < 1 or inputs is not None):
         raise MoeFuseError("--tokens says how many tokens to make up; give 1 or more, and no --inputs")
     if dtype is not None and backend in ("cpu", "portable"):

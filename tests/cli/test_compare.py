@@ -23,6 +23,14 @@ def test_a_failed_diff_is_exit_1_and_says_where_and_what_next(run):
     assert "--backend portable" in out.splitlines()[-1]
     assert "<h1>FAIL</h1>" in Path("report.html").read_text(encoding="utf-8")
     assert run("bench", *PAIR).status == 1
+    assert run("bench", *PAIR, "--tolerance", 0.1, "--tokens", 1, "--seconds", 0).status == 0
+
+
+def test_a_lossy_model_that_fails_is_told_its_choices(run):
+    run("model.onnx", "--weights", "int4")
+    status, out, _ = run("diff", *PAIR, "--tolerance", 1e-3)
+    assert status == 1
+    assert "wider --weights" in out.splitlines()[-1]
 
 
 def test_bench_prints_a_row_for_each_token_count(run):
