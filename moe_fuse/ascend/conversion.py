@@ -10,7 +10,7 @@ from pathlib import Path
 from moe_fuse.ascend import driver, folder, graphs, operators, preflight
 from moe_fuse.ascend.check import Agreement, check
 from moe_fuse.ascend.lowering import for_atc, lower
-from moe_fuse.ascend.shapes import Shapes, choose_shapes
+from moe_fuse.ascend.shapes import Shapes, choose_shapes, left_free
 from moe_fuse.choices import ChipType
 from moe_fuse.compare.runners import has_fused_nodes
 from moe_fuse.errors import CheckError, MoeFuseError
@@ -57,6 +57,9 @@ def emit(
         fused = _fused(source, hidden / "fused.onnx", progress)
         progress("Lowering", 0, 0)
         draft = lower(fused, dtype)
+        if free := left_free(shapes, input_shape):
+            more = f" and {len(free) - 1} more" if free[1:] else ""
+            draft.notes.append(f"Input {free[0]!r}{more} may still take any size; --input-shape can fix that too.")
         lowered = for_atc(draft.proto)
         if problems := preflight.find_problems(lowered, listed_shapes=bool(shapes.listed), allowed=allowed_operators):
             raise preflight.PreflightError(problems)

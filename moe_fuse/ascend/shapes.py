@@ -86,6 +86,14 @@ def choose_shapes(inputs: Sequence[onnx.ValueInfoProto], input_shape: str | None
     return Shapes(chosen, _parse_dynamic_dims(dynamic_dims, chosen) if dynamic_dims else [])
 
 
+def left_free(shapes: Shapes, input_shape: str | None) -> list[str]:
+    """The inputs that the user's `--input-shape` did not reach, and that therefore take any size."""
+    if not input_shape or shapes.listed:
+        return []
+    given = _parse_input_shape(input_shape)
+    return [name for name, sizes in shapes.inputs.items() if name not in given and ANY in sizes]
+
+
 def _fixed_size(axis: onnx.TensorShapeProto.Dimension) -> str | None:
     return str(axis.dim_value) if axis.HasField("dim_value") and axis.dim_value >= 0 else None
 

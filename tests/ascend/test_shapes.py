@@ -2,7 +2,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from moe_fuse.ascend.driver import atc_flags
-from moe_fuse.ascend.shapes import choose_shapes
+from moe_fuse.ascend.shapes import choose_shapes, left_free
 from moe_fuse.errors import MoeFuseError
 
 INPUTS = [
@@ -50,6 +50,11 @@ def test_shapes_are_completed_in_the_users_order(input_shape, dynamic_dims, kind
 def test_bad_shapes_are_explained(input_shape, dynamic_dims, complaint):
     with pytest.raises(MoeFuseError, match=complaint):
         choose_shapes(INPUTS, input_shape, dynamic_dims)
+
+
+@pytest.mark.parametrize(("given", "free"), [(None, []), ("ids:1,8", ["cache:0"]), ("ids:1,8;cache:0:1,2,-1", [])])
+def test_inputs_that_stay_free_unasked_are_named(given, free):
+    assert left_free(choose_shapes(INPUTS, given, None), given) == free
 
 
 def test_an_input_without_a_shape_needs_one():
