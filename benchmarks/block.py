@@ -55,9 +55,9 @@ class Race:
         report = moe_fuse.fuse(self._loop, fused, weights=mode.weights, compute=mode.compute, strict=True)
         runs = {"moe-fuse": on_onnxruntime(fused, self._threads), **dict(self._peers(mode))}
         shape = self._block.shape
+        for run in runs.values():
+            run(self._batch(_WARMING_TOKENS))  # reaches every expert, so that no weight is still on disk
         for count in counts:
-            for run in runs.values():
-                run(self._batch(_WARMING_TOKENS))  # reaches every expert, so that no weight is still on disk
             errors = {name: self._error(run, count) for name, run in runs.items()}
             mode.check(errors)
             seconds = self._time(runs, count, rounds)

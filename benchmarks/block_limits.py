@@ -43,5 +43,11 @@ class Limits:
         return self._rate(lambda thread: loop(start + thread * share, share))
 
     def _rate(self, work: Callable[[int], float]) -> float:
+        cpus = sorted(os.sched_getaffinity(0))
+
+        def apart(thread: int) -> float:  # threads that have just woken would often share a core
+            os.sched_setaffinity(0, cpus[thread % len(cpus) :: self._threads])
+            return work(thread)
+
         start = time.perf_counter()
-        return sum(self._pool.map(work, range(self._threads))) / (time.perf_counter() - start)
+        return sum(self._pool.map(apart, range(self._threads))) / (time.perf_counter() - start)
