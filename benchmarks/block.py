@@ -22,7 +22,7 @@ from moe_fuse import runtime
 from moe_fuse.arrays import Array
 
 _CHECKED_TOKENS = _WARMING_TOKENS = 128
-_TURN_SECONDS, _PAUSE_SECONDS = 0.04, 0.015  # the pause lets the last contender's threads go to sleep
+_TURN_SECONDS, _PAUSE_SECONDS = 0.04, 0.025  # the pause lets the last contender's threads go to sleep
 # onnxruntime has no such switch, so it keeps AVX-512. ggml's instructions are chosen when it is built.
 _AVX2_SWITCHES = {
     "MOE_FUSE_CPU": "avx2",
@@ -61,6 +61,7 @@ class Race:
             errors = {name: self._error(run, count) for name, run in runs.items()}
             mode.check(errors)
             seconds = self._time(runs, count, rounds)
+            time.sleep(_PAUSE_SECONDS)
             limits.measure()
             reached = statistics.mean(len(np.unique(self._rng.choice(self._ids, count))) for _ in range(32))
             read = report["after"]["bytes"] * reached / shape.experts

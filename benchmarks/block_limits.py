@@ -28,7 +28,7 @@ class Limits:
         return ", ".join(f"{n} {rate / 1e9:.0f} {'GB/s' if n == 'read' else 'GOP/s'}" for n, rate in self.best.items())
 
     def measure(self) -> None:
-        rates = {name: self._operations(name) for name in ("fp32", "bf16", "int8")} | {"read": self._read()}
+        rates = {"read": self._read()} | {name: self._operations(name) for name in ("fp32", "bf16", "int8")}
         self.best = {name: max(rate, self.best.get(name, 0)) for name, rate in rates.items()}
 
     def _operations(self, name: str) -> float:

@@ -119,7 +119,7 @@ class _Model(Builder):
 
     def save(self) -> None:
         self.nodes[-1].output[0] = "y"
-        shape = ["tokens", self._block.shape.hidden]
+        shape: list[str | int] = ["tokens", self._block.shape.hidden]
         x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name in "xy")
         graph = helper.make_graph(self.nodes, "block", [x], [y], self._weights)
         opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]

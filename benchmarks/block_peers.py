@@ -37,7 +37,7 @@ def on_pytorch(block: Block, dtype_name: str, threads: int) -> Run:
         x = torch.from_numpy(tokens)
         logits, ids = (x @ router).topk(block.shape.k)
         mix, y, x = logits.softmax(-1), torch.zeros_like(x), x.to(dtype)
-        for expert in ids.unique().tolist():
+        for expert in np.unique(ids.numpy()).tolist():
             token, choice = torch.where(ids == expert)
             gate, up = (x[token] @ gate_up[expert].T).chunk(2, -1)
             y.index_add_(0, token, (torch.nn.functional.silu(gate) * up) @ down[expert].T * mix[token, choice, None])
