@@ -91,6 +91,7 @@ def fuse_generated(sizes: Sizes, layers: int, filled: range) -> None:
         output = fuse(folder / "model.onnx", folder)
         x = np.random.default_rng(0).standard_normal(sizes.hidden, np.float32)
         x[sizes.experts - sizes.k : sizes.experts] += 20
+        x /= layers  # nothing normalises between the blocks, and SwiGLU would square a large token until it overflowed
         expected = x.astype(np.float64)
         for _ in range(layers):
             expected = layer_output(sizes, expected)
