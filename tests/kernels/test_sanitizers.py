@@ -91,5 +91,4 @@ def test_concurrent_runs_share_no_data(tmp_path):
     rng = np.random.default_rng(2)
     nodes = [*cases.random_cases(rng, repeats=1), cases.every_height_case(rng, ("int8", "int8", False))]
     driver.check(nodes, driver.levels[0], threads=3, callers=2)
-    # onnxruntime's tests cannot have more threads at work than the machine has cores.
     np.testing.assert_equal(*(driver.run(nodes, driver.levels[0], threads) for threads in (1, 16)))
