@@ -38,11 +38,10 @@ class SessionHost final : public Host {
     return const_cast<void*>(output.data);
   }
 
-  // The API does not tell the size of the session's pool, which may be more than a small machine's cores. Tasks beyond
-  // it find the work done, and return at once.
+  // The API does not tell the size of the session's pool. Tasks beyond it find the work done, and return at once.
   int Threads() const override {
-    static const int most = std::max(8u, std::thread::hardware_concurrency());
-    return most;
+    static const int cores = std::max(1u, std::thread::hardware_concurrency());
+    return cores;
   }
 
   void ParallelFor(int64_t count, const std::function<void(int64_t)>& task) override {
