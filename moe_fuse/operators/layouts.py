@@ -14,6 +14,7 @@ PANELS = "panels"
 
 PANEL_WIDTH = 16
 BYTES_PER_LANE = 4
+_BAND = 32  # columns
 
 
 def lane_depth(dtype: DType) -> int:
@@ -31,9 +32,20 @@ def _padded_outputs(op: GroupedMatmul) -> int:
     return math.ceil(op.out_features / multiple) * multiple
 
 
+def _row_major(matrix: Array) -> Array:
+    """NumPy copies a transposed matrix several times faster in bands that stay in cache."""
+    if matrix.flags.c_contiguous:
+        return matrix
+    source = matrix.view(f"u{matrix.itemsize}")
+    copy = np.empty(source.shape, source.dtype)
+    for start in range(0, source.shape[1], _BAND):
+        copy[:, start : start + _BAND] = source[:, start : start + _BAND]
+    return copy.view(matrix.dtype)
+
+
 def to_panels(op: GroupedMatmul, matrix: Array, depth: int = 1) -> Array:
     """[N,columns] to [panels, steps, 16, depth], padded with zeros."""
-    halves = np.ascontiguousarray(matrix).reshape(_halves(op), op.out_features, -1)
+    halves = _row_major(matrix).reshape(_halves(op), op.out_features, -1)
     padding = [(0, 0), (0, _padded_outputs(op) - op.out_features), (0, -matrix.shape[1] % depth)]
     if np.any(padding):
         halves = np.pad(halves, padding)
