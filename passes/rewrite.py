@@ -1,6 +1,7 @@
 """Description in, fused nodes out. Nothing here knows how an exporter spells a block."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -17,11 +18,12 @@ from moe_fuse.passes.quantised import MatrixReader
 from moe_fuse.passes.tracing.shapes import ShapeRule
 
 _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
+_PACKERS = 2  # each holds an expert in memory
 Typed = tuple[str, DType]
 
 
 class Sink(Protocol):
-    """Takes the new weights, an expert at a time."""
+    """Takes the new weights, an expert at a time. `fill` is called from several threads."""
 
     def reserve(self, name: str, dtype: DType, shape: Shape) -> onnx.TensorProto: ...
 
@@ -98,19 +100,25 @@ class Replacement:
         )
         self.storages.append(storage)
         biased = any(layer.bias for layer in layers)
-        tensors: dict[str, onnx.TensorProto] = {}
-        for expert, layer in enumerate(layers):
+
+        def pack(expert: int) -> dict[str, Array]:
             parts = dict(zip(Packed._fields, storage.pack(read(expert)), strict=True))
             if biased:
-                parts["bias"] = layer.bias.read().astype(FLOAT32) if layer.bias else np.zeros(op.weight_rows, FLOAT32)
-            for role, part in parts.items():
-                if part is not None:
-                    if role not in tensors:
-                        tensors[role] = self._sink.reserve(
-                            self.builder.name(role), part.dtype, (len(layers), *part.shape)
-                        )
-                        inputs[role] = tensors[role].name, part.dtype
-                    self._sink.fill(tensors[role], expert, part)
+                bias = layers[expert].bias
+                parts["bias"] = bias.read().astype(FLOAT32) if bias else np.zeros(op.weight_rows, FLOAT32)
+            return {role: part for role, part in parts.items() if part is not None}
+
+        def store(expert: int) -> None:
+            for role, part in pack(expert).items():
+                self._sink.fill(tensors[role], expert, part)
+
+        tensors = {}
+        for role, part in pack(0).items():
+            tensors[role] = self._sink.reserve(self.builder.name(role), part.dtype, (len(layers), *part.shape))
+            self._sink.fill(tensors[role], 0, part)
+            inputs[role] = tensors[role].name, part.dtype
+        with ThreadPoolExecutor(_PACKERS) as pool:
+            list(pool.map(store, range(1, len(layers))))
         self.tensors += tensors.values()
         return bodies.call(self.builder, storage.op, **inputs)[0], self.block.dtype
 

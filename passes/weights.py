@@ -7,6 +7,7 @@ the same expression however it was reached.
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -157,7 +158,11 @@ class Joined(Lazy):
     pieces: tuple[Lazy, ...]
 
     def read(self) -> Array:
-        return np.concatenate([piece.read() for piece in self.pieces], self.axis)
+        arrays = [piece.read() for piece in self.pieces]
+        # Gate and up are often the two halves of one stored tensor.
+        if all(_continues(a, b, self.axis) for a, b in itertools.pairwise(arrays)):
+            return np.lib.stride_tricks.as_strided(arrays[0], self.shape, arrays[0].strides, writeable=False)
+        return np.concatenate(arrays, self.axis)
 
     def _crop(self, box: Box, shape: Shape) -> Lazy:
         wanted, start, pieces = box[self.axis], 0, []
@@ -225,6 +230,12 @@ def _taken(base: Lazy, axis: int, indices: tuple[int, ...]) -> Lazy:
         return base.narrow(axis, range(first, last + 1, step))
     shape = (*base.shape[:axis], len(indices), *base.shape[axis + 1 :])
     return Taken(shape, base.dtype, base.narrow(axis, range(first, last + 1)), axis, tuple(i - first for i in indices))
+
+
+def _continues(a: Array, b: Array, axis: int) -> bool:
+    """Whether `b` is the view that follows `a` along `axis`, in the same buffer."""
+    alike = a.base is not None and a.base is b.base and (a.dtype, a.strides) == (b.dtype, b.strides)
+    return alike and b.ctypes.data == a.ctypes.data + a.shape[axis] * a.strides[axis]
 
 
 def _whole(shape: Shape) -> Box:

@@ -54,3 +54,12 @@ def test_an_expert_is_a_view_of_the_stored_tensor():
     array = np.zeros((4, 6, 8), np.float32)
     expert = stored("weights", array).transpose((0, 2, 1)).take(np.array(2), 0)
     assert np.shares_memory(expert.read(), array[2])
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_halves_that_are_joined_in_their_order_are_not_copied(axis):
+    array = np.arange(36, dtype=np.float32).reshape(6, 6).T
+    gate, up = (stored("weights", array).narrow(axis, half) for half in (range(3), range(3, 6)))
+    assert np.shares_memory(join([gate, up], axis).read(), array)
+    np.testing.assert_array_equal(join([gate, up], axis).read(), array)
+    np.testing.assert_array_equal(join([up, gate], axis).read(), np.roll(array, 3, axis))
