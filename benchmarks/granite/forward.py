@@ -11,6 +11,7 @@ from moe_fuse.arrays import Array
 from moe_fuse.models.export.options import MODEL
 
 TOLERANCE = 1e-4
+_SETTLING_SECONDS = 0.2
 
 
 def open_session(folder: Path, fused: bool, threads: int) -> ort.InferenceSession:
@@ -29,6 +30,10 @@ def logits(session: ort.InferenceSession, tokens: list[int]) -> Array:
 
 
 def seconds(session: ort.InferenceSession, tokens: list[int]) -> float:
+    # The other model's threads go on spinning after its turn, and would take a core from this one.
+    settled = time.perf_counter() + _SETTLING_SECONDS
+    while time.perf_counter() < settled:
+        logits(session, tokens[:1])
     start = time.perf_counter()
     logits(session, tokens)
     return time.perf_counter() - start
