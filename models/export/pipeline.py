@@ -62,7 +62,7 @@ def export(
     with staging(folder) as hidden, _hushed():
         unfused, fused = hidden / UNFUSED, hidden / "fused"
         probes = _export_unfused(str(checkpoint), unfused, dtype, static, ort_fusions, progress)
-        gc.collect()  # the traced program holds PyTorch's weights in reference cycles
+        gc.collect()  # the traced program is held in reference cycles
         try:
             report = _fuse_folder(unfused, fused, weights, compute, progress)
             if report["output"] is None:
@@ -102,6 +102,11 @@ def _export_unfused(
         ) from error
     progress("Saving the export", 0, 0)
     exported.save_pretrained(folder)
+    # onnxscript's optimiser keeps the last graph that it saw, and through it PyTorch's weights.
+    for parameter in model.parameters():
+        parameter.data = parameter.new_empty(0)
+    for initializer in exported.program.graph.initializers.values():
+        initializer.const_value = None
     return probes
 
 

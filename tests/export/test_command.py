@@ -6,6 +6,7 @@ import onnx
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoConfig
 
 from moe_fuse.models.export import pipeline
@@ -73,6 +74,19 @@ def test_a_faulty_trace_is_not_published(run_export, checkpoint, out, monkeypatc
     assert status == 1
     assert "from PyTorch's" in errors
     assert names(out) == ["unfused"]
+
+
+def test_pytorchs_weights_are_freed(run_export, checkpoint, out, monkeypatch):
+    storages = []
+
+    def load_and_watch(*arguments):
+        model = load_model(*arguments)
+        storages.extend(StorageWeakRef(parameter.untyped_storage()) for parameter in model.parameters())
+        return model
+
+    monkeypatch.setattr(pipeline, "load_model", load_and_watch)
+    assert run_export(checkpoint, "-o", out, *STATIC)[0] == 0
+    assert {storage.expired() for storage in storages} == {True}
 
 
 def test_an_interrupted_export_leaves_nothing(run_export, checkpoint, out, monkeypatch):
