@@ -20,5 +20,5 @@ tokenizer = AutoTokenizer.from_pretrained(folder)
 prompt: Any = tokenizer.apply_chat_template(
     [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
 )
-streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 model.generate(**prompt, max_new_tokens=64, do_sample=False, streamer=streamer)
