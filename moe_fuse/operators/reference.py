@@ -111,7 +111,7 @@ def grouped_matmul(
     if mix is not None:
         rows = rows * mix.reshape(-1, 1)[order]
     products = np.zeros((len(rows), op.weight_rows))
-    for expert in np.flatnonzero(np.diff(offsets)):
+    for expert in np.flatnonzero(np.diff(offsets)).tolist():
         own = slice(offsets[expert], offsets[expert + 1])
         products[own] = rows[own] @ weights[expert].astype(np.float64).T
         if bias is not None:
