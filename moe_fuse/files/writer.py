@@ -143,6 +143,8 @@ class ModelWriter:
         done = 0
         while done < len(data):
             done += os.pwrite(self._data.fileno(), data[done : done + _WRITE_BYTES].data, offset + done)
+        # This starts the write-back and keeps the dirty pages cached, so the final sync has little left to do.
+        os.posix_fadvise(self._data.fileno(), offset, done, os.POSIX_FADV_DONTNEED)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:

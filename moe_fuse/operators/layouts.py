@@ -14,7 +14,6 @@ PANELS = "panels"
 
 PANEL_WIDTH = 16
 BYTES_PER_LANE = 4
-_BAND = 32  # columns
 
 
 def lane_depth(dtype: DType) -> int:
@@ -32,27 +31,28 @@ def _padded_outputs(op: GroupedMatmul) -> int:
     return math.ceil(op.out_features / multiple) * multiple
 
 
-def _row_major(matrix: Array) -> Array:
-    """NumPy copies a transposed matrix several times faster in bands that stay in cache."""
-    if matrix.flags.c_contiguous:
-        return matrix
-    source = matrix.view(f"u{matrix.itemsize}")
-    copy = np.empty(source.shape, source.dtype)
-    for start in range(0, source.shape[1], _BAND):
-        copy[:, start : start + _BAND] = source[:, start : start + _BAND]
-    return copy.view(matrix.dtype)
+def _lanes(matrix: Array, depth: int) -> Array:
+    """Each `depth` elements of a row as one integer: NumPy moves those several times faster than the elements."""
+    lane = f"u{depth * matrix.itemsize}"
+    if matrix.strides[1] <= matrix.strides[0]:
+        return np.ascontiguousarray(matrix).view(lane)
+    # A matrix that is stored transposed stays so, since panels are ordered by input too.
+    elements = matrix.view(f"u{matrix.itemsize}")
+    lanes = elements[:, ::depth].astype(lane)
+    for part in range(1, depth):
+        lanes |= np.left_shift(elements[:, part::depth], 8 * matrix.itemsize * part, dtype=lane)
+    return lanes
 
 
 def to_panels(op: GroupedMatmul, matrix: Array, depth: int = 1) -> Array:
     """[N,columns] to [panels, steps, 16, depth], padded with zeros."""
-    halves = _row_major(matrix).reshape(_halves(op), op.out_features, -1)
-    padding = [(0, 0), (0, _padded_outputs(op) - op.out_features), (0, -matrix.shape[1] % depth)]
-    if np.any(padding):
-        halves = np.pad(halves, padding)
-    # NumPy transposes whole lanes several times faster than it does their elements.
-    lanes = halves.view(f"u{depth * matrix.itemsize}")
-    steps = lanes.shape[-1]
-    panels = np.ascontiguousarray(lanes.reshape(_halves(op), -1, PANEL_WIDTH, steps).transpose(1, 0, 3, 2))
+    if missing := -matrix.shape[1] % depth:
+        matrix = np.pad(matrix, [(0, 0), (0, missing)])
+    halves = _lanes(matrix, depth).reshape(_halves(op), op.out_features, -1)
+    if missing := _padded_outputs(op) - op.out_features:
+        halves = np.pad(halves, [(0, 0), (0, missing), (0, 0)])
+    steps = halves.shape[-1]
+    panels = halves.reshape(_halves(op), -1, PANEL_WIDTH, steps).transpose(1, 0, 3, 2).copy()
     return panels.view(matrix.dtype).reshape(-1, steps, PANEL_WIDTH, depth)
 
 

@@ -1,5 +1,6 @@
 """Choosing a storage, and packing to it and back."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -8,6 +9,7 @@ from onnx import helper
 
 from moe_fuse import runtime
 from moe_fuse.errors import MoeFuseError
+from moe_fuse.operators import layouts
 from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import GroupedMatmul
 from moe_fuse.operators.storage import Quantised, choose_storage, emit_unpack, unpack
@@ -133,3 +135,13 @@ def test_refusals(value, weights, compute, portable, message):
     matrix[3, 5] = value
     with pytest.raises(MoeFuseError, match=message):
         choose_storage(OP, [matrix], weights, compute, portable).pack(matrix)
+
+
+@pytest.mark.parametrize(("dtype", "depth"), [(np.float32, 1), (ml_dtypes.bfloat16, 2), (np.uint8, 4)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(32, 8), (19, 37), (1, 7), (5, 1)])
+def test_a_matrix_that_is_stored_transposed_gives_the_same_panels(dtype, depth, outputs, inputs):
+    op = GroupedMatmul(inputs, outputs, gated=1)
+    matrix = np.random.default_rng(0).uniform(0, 200, (2 * outputs, inputs)).astype(dtype)
+    panels = layouts.to_panels(op, np.asfortranarray(matrix), depth)
+    np.testing.assert_array_equal(panels, layouts.to_panels(op, matrix, depth))
+    np.testing.assert_array_equal(layouts.from_panels(op, panels, inputs), matrix)
