@@ -1,6 +1,5 @@
 """Choosing a storage, and packing to it and back."""
 
-import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -137,7 +136,7 @@ def test_refusals(value, weights, compute, portable, message):
         choose_storage(OP, [matrix], weights, compute, portable).pack(matrix)
 
 
-@pytest.mark.parametrize(("dtype", "depth"), [(np.float32, 1), (ml_dtypes.bfloat16, 2), (np.uint8, 4)])
+@pytest.mark.parametrize(("dtype", "depth"), [(np.float32, 1), (bfloat16, 2), (np.uint8, 4)])
 @pytest.mark.parametrize(("outputs", "inputs"), [(32, 8), (19, 37), (1, 7), (5, 1)])
 def test_a_matrix_that_is_stored_transposed_gives_the_same_panels(dtype, depth, outputs, inputs):
     op = GroupedMatmul(inputs, outputs, gated=1)
