@@ -9,10 +9,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from moe_fuse.arrays import BFLOAT16, FLOAT32, Array, DType
-from moe_fuse.files import runnable
+from moe_fuse.files.compatibility import runnable, use_exact_arithmetic
 from moe_fuse.passes.description import Block
 from moe_fuse.passes.functions import called_functions
-from moe_fuse.passes.graph import Node, Source
+from moe_fuse.passes.graph import Source
 from moe_fuse.passes.tracing.evaluation import Constants
 from moe_fuse.passes.weights import Lazy, Reshaped, Stored
 
@@ -39,7 +39,7 @@ class Excerpt:
         nodes = self._graph.ancestors(self._computed(wanted), lambda node: self._computed(node.reads))
         # Nodes of a deeper scope come with their If.
         scope = self._graph.producers[block.output].scope
-        protos = [_exact(node) for node in nodes if node.scope <= scope]
+        protos = [node.proto for node in nodes if node.scope <= scope]
         graph = onnx.GraphProto(
             name="block", node=[*protos, *replacement], output=[onnx.ValueInfoProto(name=block.output)]
         )
@@ -66,7 +66,9 @@ class Excerpt:
         self.model.functions.extend(called_functions(source, graph))
 
     def runnable(self) -> bytes:
-        return runnable(self.model).SerializeToString()
+        model = runnable(self.model)
+        use_exact_arithmetic(model)
+        return model.SerializeToString()
 
     def stacks(self) -> set[str]:
         """The constants with three axes that the nodes read."""
@@ -85,16 +87,6 @@ class Excerpt:
             return name in self._block.samples[0] or is_literal or self._is_fed(name)
 
         return [name for name in names if not is_given(name)]
-
-
-def _exact(node: Node) -> onnx.NodeProto:
-    """`accuracy_level` lets onnxruntime round the activations; the reference should not."""
-    if not node.op.startswith("com.microsoft.") or "accuracy_level" not in node.attributes:
-        return node.proto
-    proto = onnx.NodeProto()
-    proto.CopyFrom(node.proto)
-    next(attribute for attribute in proto.attribute if attribute.name == "accuracy_level").i = 0
-    return proto
 
 
 def _input(name: str, dtype: DType) -> onnx.ValueInfoProto:

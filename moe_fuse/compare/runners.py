@@ -12,6 +12,7 @@ from moe_fuse import runtime
 from moe_fuse.arrays import BFLOAT16, FLOAT32, Array
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.files import ModelFile, runnable, tensors, walk
+from moe_fuse.files.compatibility import use_exact_arithmetic
 from moe_fuse.operators.definitions import DOMAIN
 
 Feed = Mapping[str, Array]
@@ -54,7 +55,7 @@ class OnnxRuntime:
         elif fused:
             self.name += " with the function bodies, no kernels"
         if not tuned:
-            _use_exact_arithmetic(proto)
+            use_exact_arithmetic(proto)
         options = _options(tuned)
         _point_at_data(options, proto, model)
         with self._reporting("load"):
@@ -87,14 +88,6 @@ def _options(tuned: bool) -> ort.SessionOptions:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.disable_prepacking", "1")
     return options
-
-
-def _use_exact_arithmetic(model: onnx.ModelProto) -> None:
-    """`accuracy_level` lets onnxruntime round activations to 8 bits, which would drown the differences that matter."""
-    nodes = (node for scope in walk.scopes(model) for node in scope.node if node.domain == "com.microsoft")
-    for attribute in (attribute for node in nodes for attribute in node.attribute):
-        if attribute.name == "accuracy_level":
-            attribute.i = 0
 
 
 def _drop_function_bodies(model: onnx.ModelProto) -> None:

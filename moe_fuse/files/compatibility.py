@@ -32,6 +32,14 @@ def runnable(proto: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
+def use_exact_arithmetic(model: onnx.ModelProto) -> None:
+    """`accuracy_level` lets onnxruntime round activations to 8 bits, which would drown the differences that matter."""
+    nodes = (node for scope in walk.scopes(model) for node in scope.node if node.domain == "com.microsoft")
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
+
+
 @functools.cache
 def newest_ir_version() -> int:
     return _newest(range(_BASE_IR, onnx.IR_VERSION + 1), lambda version: _loads(version, _BASE_OPSET))
