@@ -1,7 +1,19 @@
 """Model files: opened without loading their weights, and written whole or not at all. See docs/files.md."""
 
 from moe_fuse.files.compatibility import runnable
+from moe_fuse.files.folders import StagedFolder, staged_folder
 from moe_fuse.files.reader import ModelFile, open_model
+from moe_fuse.files.staging import check_destination, save_text
 from moe_fuse.files.writer import ModelWriter
+from moe_fuse.graph import walk as walk
 
-__all__ = ["ModelFile", "ModelWriter", "open_model", "runnable"]
+__all__ = [
+    "ModelFile",
+    "ModelWriter",
+    "StagedFolder",
+    "check_destination",
+    "open_model",
+    "runnable",
+    "save_text",
+    "staged_folder",
+]

@@ -8,8 +8,8 @@ import onnxruntime as ort
 from onnx import TensorProto, defs, helper
 
 from moe_fuse.errors import MoeFuseError
-from moe_fuse.files import walk
 from moe_fuse.files.widening import widen_bfloat16
+from moe_fuse.graph import walk
 
 _BASE_IR, _BASE_OPSET = 7, 13
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, defs
 
 from moe_fuse.errors import MoeFuseError
-from moe_fuse.files import walk
+from moe_fuse.graph import walk
 
 _ADVICE = "the model is damaged, so export or download it again"
 

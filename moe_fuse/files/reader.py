@@ -11,8 +11,9 @@ from onnx import TensorProto, numpy_helper
 
 from moe_fuse.arrays import Array
 from moe_fuse.errors import MoeFuseError
-from moe_fuse.files import formats, nodes, tensors, walk
+from moe_fuse.files import formats, nodes, tensors
 from moe_fuse.files.data import DataFiles
+from moe_fuse.graph import walk
 
 
 @dataclass

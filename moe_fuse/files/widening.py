@@ -4,7 +4,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from moe_fuse.arrays import FLOAT32
-from moe_fuse.files import tensors, walk
+from moe_fuse.files import tensors
+from moe_fuse.graph import walk
 from moe_fuse.operators.definitions import DOMAIN
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "stash_type", "softmax_precision")

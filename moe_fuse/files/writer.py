@@ -1,9 +1,10 @@
 """Streams a new model's tensors to disk, then publishes model and data together."""
 
 import contextlib
-import errno
+import hashlib
 import os
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -14,10 +15,11 @@ from onnx import TensorProto, helper
 
 from moe_fuse.arrays import Array, DType, Shape
 from moe_fuse.errors import MoeFuseError
-from moe_fuse.files import formats, tensors, walk
+from moe_fuse.files import formats, tensors
 from moe_fuse.files.reader import ModelFile
-from moe_fuse.files.staging import Staging
+from moe_fuse.files.staging import StagedModel, writing
 from moe_fuse.files.tensors import Extent
+from moe_fuse.graph import walk
 
 SINGLE_FILE_BYTES = 16 << 20  # a model with fewer bytes of weights gets no data file
 _ALIGNMENT = 4096  # a page, so that a runtime can map each tensor in place
@@ -36,8 +38,9 @@ class ModelWriter:
         self._source = source
         self._external = external
         self._end = 0
-        with self._reporting(), contextlib.ExitStack() as cleanup:
-            self._staging = Staging(self.path, source.files)
+        self._checksums: dict[int, int] = {}  # of each write, by its offset
+        with writing(self.path), contextlib.ExitStack() as cleanup:
+            self._staging = StagedModel(self.path, source.files)
             cleanup.callback(self._staging.close)
             self._data = cleanup.enter_context(self._staging.data_path.open("xb+", buffering=0))
             self._cleanup = cleanup.pop_all()
@@ -46,13 +49,13 @@ class ModelWriter:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._reporting():
+        with writing(self.path):
             self._cleanup.close()
 
     def reserve(self, name: str, dtype: DType, shape: Shape) -> TensorProto:
         """Space in the data file. Until `publish`, the tensor names a hidden file in the output's folder."""
         tensor = TensorProto(name=name, data_type=helper.np_dtype_to_tensor_dtype(dtype), dims=shape)
-        with self._reporting():
+        with writing(self.path):
             tensors.set_extent(tensor, self._allocate(tensors.byte_size(tensor)))
         return tensor
 
@@ -62,12 +65,12 @@ class ModelWriter:
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
         if not 0 <= index < count or (part.dtype, list(part.shape)) != (dtype, shape):
             raise ValueError(f"{part.dtype}{list(part.shape)} is not part {index} of {dtype}{list(tensor.dims)}")
-        with self._reporting():
+        with writing(self.path):
             self._write(part.ravel().view(np.uint8), tensors.extent_of(tensor).offset + index * part.nbytes)
 
     def array(self, tensor: TensorProto) -> Array:
         """The values of a reserved or a source tensor, read-only and mapped."""
-        with self._reporting():
+        with writing(self.path):
             return (
                 tensors.decode(tensor, self._raw(tensor)) if self._is_reserved(tensor) else self._source.array(tensor)
             )
@@ -75,16 +78,15 @@ class ModelWriter:
     def discard(self, reserved: Sequence[TensorProto]) -> None:
         """Gives up the most recently reserved tensors. Their arrays must not be read again."""
         self._end = min((tensors.extent_of(tensor).offset for tensor in reserved), default=self._end)
+        self._checksums = {offset: value for offset, value in self._checksums.items() if offset < self._end}
 
     def publish(self, proto: onnx.ModelProto) -> int:
         """Writes the model with all its tensors, and returns its bytes on disk. `proto` is edited to match the file."""
-        with self._reporting():
+        with writing(self.path):
             large = self._inline_small_tensors(proto)
-            if large:
-                data_name = self._staging.free_data_name()
-                self._move_to_data_file(large, data_name)
+            data_name = self._move_to_data_file(large) if large else None
             model = self._serialise(proto)
-            self._staging.commit(model, data_name if large else None)
+            self._staging.commit(model, data_name)
         return len(model) + (self._end if large else 0)
 
     def _inline_small_tensors(self, proto: onnx.ModelProto) -> list[TensorProto]:
@@ -100,7 +102,9 @@ class ModelWriter:
             tensors.set_inline(tensor, self._raw(tensor))
         return large
 
-    def _move_to_data_file(self, large: list[TensorProto], data_name: str) -> None:
+    def _move_to_data_file(self, large: list[TensorProto]) -> str:
+        """Returns the name that the file will have."""
+        extents = []
         copies: dict[Extent | int, Extent] = {}  # tensors that share bytes in the source, as tied weights do, still do
         for number, tensor in enumerate(large):
             origin = tensors.extent_of(tensor) if tensors.is_external(tensor) else number
@@ -109,9 +113,14 @@ class ModelWriter:
             elif origin not in copies:
                 copies[origin] = self._allocate(tensors.byte_size(tensor))
                 self._write(self._source.raw(tensor), copies[origin].offset)
-            tensors.set_extent(tensor, copies[origin]._replace(location=data_name))
+            extents.append(copies[origin])
         self._data.truncate(self._end)
         os.fsync(self._data.fileno())
+        content = repr((self._end, sorted(self._checksums.items())))
+        data_name = self._staging.data_name(hashlib.sha256(content.encode()).hexdigest())
+        for tensor, extent in zip(large, extents, strict=True):
+            tensors.set_extent(tensor, extent._replace(location=data_name))
+        return data_name
 
     def _serialise(self, proto: onnx.ModelProto) -> bytes:
         with contextlib.suppress(EncodeError):
@@ -140,18 +149,11 @@ class ModelWriter:
         return Extent(self._staging.data_path.name, offset, length)
 
     def _write(self, data: Array, offset: int) -> None:
-        done = 0
+        done = checksum = 0
         while done < len(data):
-            done += os.pwrite(self._data.fileno(), data[done : done + _WRITE_BYTES].data, offset + done)
+            piece = data[done : done + _WRITE_BYTES].data
+            written = os.pwrite(self._data.fileno(), piece, offset + done)
+            done, checksum = done + written, zlib.crc32(piece[:written], checksum)
+            self._checksums[offset] = checksum
         # This starts the write-back and keeps the dirty pages cached, so the final sync has little left to do.
         os.posix_fadvise(self._data.fileno(), offset, done, os.POSIX_FADV_DONTNEED)
-
-    @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            remedy = "free some space or choose" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "choose"
-            raise MoeFuseError(
-                f"cannot write {self.path}: {error.strerror}; {remedy} another output with -o"
-            ) from error

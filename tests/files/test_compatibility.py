@@ -5,7 +5,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from moe_fuse.arrays import BFLOAT16, FLOAT32
 from moe_fuse.errors import MoeFuseError
-from moe_fuse.files import compatibility, open_model, runnable, walk
+from moe_fuse.files import compatibility, open_model, runnable
+from moe_fuse.graph import walk
 from moe_fuse.operators import bodies
 from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import GroupedMatmul

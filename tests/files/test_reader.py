@@ -9,7 +9,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from moe_fuse.errors import MoeFuseError
-from moe_fuse.files import open_model, walk
+from moe_fuse.files import open_model
+from moe_fuse.graph import walk
 from tests.files.samples import DATA, copy, edit, sample, save_external, set_entry
 
 

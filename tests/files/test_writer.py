@@ -12,9 +12,15 @@ from onnx import TensorProto
 
 from moe_fuse.arrays import BFLOAT16, FLOAT32
 from moe_fuse.errors import MoeFuseError
-from moe_fuse.files import ModelWriter, open_model, tensors, walk
+from moe_fuse.files import ModelWriter, open_model, tensors
 from moe_fuse.files.writer import SINGLE_FILE_BYTES
+from moe_fuse.graph import walk
 from tests.files.samples import DATA, SIZE, copy, listing, run, sample, save_external
+
+
+def data_of(path):
+    _, data = open_model(path).files
+    return data
 
 
 def test_a_small_model_becomes_one_file(source, output):
@@ -29,7 +35,7 @@ def test_weights_move_to_one_aligned_data_file(source, output, inline_source):
     if inline_source:
         onnx.save(sample(), source)
     assert copy(source, output) == open_model(output).size
-    assert listing(output.parent) == ["new.onnx", "new.onnx.data"]
+    assert listing(output.parent) == ["new.onnx", data_of(output).name]
     stored = [tensor for tensor, _ in walk.tensors(onnx.load(output, load_external_data=False))]
     assert [tensors.extent_of(tensor).offset % 4096 for tensor in stored if tensor.external_data] == [0] * 4
     onnx.checker.check_model(output, full_check=True)
@@ -43,7 +49,7 @@ def test_tied_weights_are_written_once(source, output):
     twin.name = "twin"
     with ModelWriter(output, model, external=True) as writer:
         writer.publish(model.proto)
-    assert output.with_name("new.onnx.data").stat().st_size == 4 * SIZE * SIZE * 4
+    assert data_of(output).stat().st_size == 4 * SIZE * SIZE * 4
 
 
 @pytest.mark.parametrize("external", [False, True])
@@ -86,7 +92,7 @@ def test_large_weights_are_streamed(source, output):
     copy(source, output, external=False)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert output.with_name("new.onnx.data").stat().st_size > size > 50 * peak
+    assert data_of(output).stat().st_size > size > 50 * peak
 
 
 def test_an_unpublished_writer_leaves_nothing(source, tmp_path):
@@ -95,13 +101,30 @@ def test_an_unpublished_writer_leaves_nothing(source, tmp_path):
     assert listing(tmp_path) == ["source"]
 
 
-def test_a_rerun_removes_only_the_data_that_it_replaced(source, output):
+def test_a_copy_of_a_model_never_finds_other_weights(source, output, tmp_path):
     copy(source, output)
-    output.rename(output.with_name("kept.onnx"))
-    for data in (["new.onnx.1.data"], ["new.onnx.2.data"], ["new.onnx.1.data"], []):
-        copy(source, output, external=bool(data))
-        assert listing(output.parent) == ["kept.onnx", "new.onnx", *data, "new.onnx.data"]
-    np.testing.assert_array_equal(run(output.with_name("kept.onnx")), run(sample()))
+    kept = output.with_name("kept.onnx")
+    kept.write_bytes(output.read_bytes())
+    for seed in (8, 9):
+        copy(save_external(sample(seed=seed), tmp_path / str(seed) / "model.onnx"), output)
+        assert listing(output.parent) == ["kept.onnx", "new.onnx", data_of(output).name]
+        with pytest.raises(MoeFuseError, match="is missing"):
+            open_model(kept)
+    copy(source, output)
+    assert kept.read_bytes() == output.read_bytes()
+
+
+def test_a_rerun_removes_only_data_that_we_wrote(source, output):
+    onnx.save(sample(seed=9), output, save_as_external_data=True, location="new.onnx.data")
+    copy(source, output)
+    changed = data_of(output)
+    changed.write_text("the user's")
+    output.unlink()
+    for external in (True, True, False):
+        copy(source, output, external)
+        np.testing.assert_array_equal(run(output), run(sample()))
+    assert listing(output.parent) == ["new.onnx", changed.name, "new.onnx.data"]
+    assert changed.read_text() == "the user's"
 
 
 def test_data_that_the_source_shares_with_the_earlier_output_stays(source, output):
@@ -148,7 +171,7 @@ def test_a_failed_write_keeps_the_earlier_output(source, output, tmp_path, exter
             copy(source, output, external)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert listing(output.parent) == ["new.onnx", "new.onnx.data"]
+    assert listing(output.parent) == ["new.onnx", data_of(output).name]
     np.testing.assert_array_equal(run(output), run(sample(seed=9)))
 
 

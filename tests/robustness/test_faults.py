@@ -13,6 +13,7 @@ from onnx import TensorProto, helper
 import moe_fuse
 from benchmarks.scale_models import Sizes, write_gather_model
 from moe_fuse.cli import main
+from moe_fuse.files import open_model
 from tests.files.samples import DATA, edit, listing, set_entry
 from tests.files.test_reader import FOREIGN
 
@@ -110,7 +111,7 @@ def test_a_stopped_run_loses_nothing_and_a_rerun_succeeds(large_source, tmp_path
     left = contents(output.parent)
     assert left == earlier if signal_number == signal.SIGINT else left.items() > earlier.items()
     assert moe_fuse.fuse(large_source, output)["output"]
-    assert listing(output.parent) == ["fused.onnx", "fused.onnx.1.data"]
+    assert listing(output.parent) == [path.name for path in open_model(output).files]
 
 
 def with_own_mounts(folder, script, *arguments):

@@ -12,7 +12,7 @@ import onnx
 from onnx import helper
 
 from moe_fuse.arrays import DType
-from moe_fuse.files.walk import graphs
+from moe_fuse.graph.walk import graphs
 from moe_fuse.operators.bodies import experts, routing
 from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import DOMAIN, VERSION, GroupedMatmul, MoECombine, MoEDispatch, MoERouter, Operator

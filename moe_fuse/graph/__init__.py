@@ -1,0 +1,1 @@
+"""Walks, names and tidies ONNX graphs in place. It knows no operator of ours and touches no file."""
