@@ -18,7 +18,7 @@ from moe_fuse.compare.measures import token_errors
 from moe_fuse.compare.runners import OnnxRuntime
 from moe_fuse.errors import CheckError
 from moe_fuse.files import ModelFile
-from moe_fuse.operators.definitions import MoEDispatch, MoERouter
+from moe_fuse.operators.definitions import MoEDispatch, MoERouter, operator_of
 from moe_fuse.passes.functions import all_nodes
 
 _TOKENS = 32
@@ -69,8 +69,8 @@ def check(fused: ModelFile, written: Path) -> Agreement:
 
 
 def _expert_choices(fused: onnx.ModelProto, lowered: onnx.ModelProto) -> list[str]:
-    ids = [node.output[1] for node in fused.graph.node if node.op_type == MoERouter.__name__]
-    ids += [node.input[0] for node in fused.graph.node if node.op_type == MoEDispatch.__name__]
+    ids = [node.output[1] for node in fused.graph.node if operator_of(node) is MoERouter]
+    ids += [node.input[0] for node in fused.graph.node if operator_of(node) is MoEDispatch]
     computed = {name for node in lowered.graph.node for name in node.output}
     return [name for name in dict.fromkeys(ids) if name in computed]
 

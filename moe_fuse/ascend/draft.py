@@ -15,6 +15,7 @@ from moe_fuse.arrays import Array, DType, Shape
 from moe_fuse.ascend import graphs, names, operators
 from moe_fuse.errors import CheckError, MoeFuseError
 from moe_fuse.files import ModelFile, tensors
+from moe_fuse.graph import walk
 from moe_fuse.operators import definitions
 from moe_fuse.operators.builder import Builder
 
@@ -154,6 +155,9 @@ def _inline_functions(source: ModelFile) -> onnx.ModelProto:
     """A copy of the model. ATC ignores local functions."""
     model = graphs.with_domain_renamed(source.proto, ATC_DOMAIN, "")
     ours = [function for function in model.functions if function.domain in (definitions.DOMAIN, operators.DOMAIN)]
+    for node in walk.nodes(model.graph):  # the bodies are written anew, so their numbers mean nothing here
+        if operator := definitions.operator_of(node):
+            node.op_type = operator.__name__
     if len(ours) == len(model.functions):
         return model
     for function in ours:

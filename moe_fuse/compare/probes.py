@@ -13,7 +13,7 @@ from onnx import helper
 
 from moe_fuse.arrays import Array, DType
 from moe_fuse.operators.builder import Builder
-from moe_fuse.operators.definitions import DOMAIN, GroupedMatmul, MoERouter
+from moe_fuse.operators.definitions import DOMAIN, GroupedMatmul, MoECombine, MoERouter, operator_of
 from moe_fuse.report import BlockReport
 
 _PREFIX = "moe_fuse.diff/"
@@ -55,7 +55,7 @@ def find_probes(original: onnx.GraphProto, fused: onnx.GraphProto, blocks: list[
     in_original = {name for node in original.node for name in node.output}
     producers = {name: node for node in fused.node for name in node.output}
     ours = {node.name: node for node in fused.node if node.domain == DOMAIN}
-    combined_rows = {node.input[1]: node.input[0] for node in ours.values() if node.op_type == "MoECombine"}
+    combined_rows = {node.input[1]: node.input[0] for node in ours.values() if operator_of(node) is MoECombine}
     probes = {}
     for position, block in enumerate(blocks):
         names, experts, top_k = block.get("tensors"), block["experts"], block["top_k"]
@@ -63,9 +63,9 @@ def find_probes(original: onnx.GraphProto, fused: onnx.GraphProto, blocks: list[
             continue
         node = ours.get(names["router"])
         last = producers.get(combined_rows.get(node.output[-2], "")) if node else None
-        if node is None or last is None or last.op_type != GroupedMatmul.__name__:
+        if node is None or last is None or operator_of(last) is not GroupedMatmul:
             continue
-        router = MoERouter.from_node(node) if node.op_type == MoERouter.__name__ else None
+        router = MoERouter.from_node(node) if operator_of(node) is MoERouter else None
         probes[position] = Probe(
             output=names["output"],
             original_ids=names["original_ids"] if names["original_ids"] in in_original else None,

@@ -19,7 +19,7 @@ from moe_fuse.compare.runners import OnnxRuntime, RunError
 from moe_fuse.compare.signature import checked_feed
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.files import ModelFile, walk
-from moe_fuse.operators.definitions import DOMAIN, GroupedMatmul
+from moe_fuse.operators.definitions import DOMAIN, GroupedMatmul, operator_of
 from moe_fuse.report import BlockReport, Progress, recorded_blocks
 
 GivenInputs = str | PathLike[str] | Mapping[str, Array]
@@ -115,4 +115,4 @@ class Recording:
 
 def _hidden_size(fused: onnx.ModelProto) -> int:
     nodes = (node for scope in walk.scopes(fused) for node in scope.node if node.domain == DOMAIN)
-    return next((GroupedMatmul.from_node(node).in_features for node in nodes if node.op_type == "GroupedMatmul"), 1)
+    return next((GroupedMatmul.from_node(node).in_features for node in nodes if operator_of(node) is GroupedMatmul), 1)

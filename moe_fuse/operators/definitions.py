@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
@@ -11,7 +12,7 @@ from moe_fuse.choices import Compute as Compute
 from moe_fuse.choices import WeightChoice as WeightChoice
 
 DOMAIN = "moe_fuse"
-VERSION = 1
+VERSION = 2
 
 Scoring = Literal["softmax", "sigmoid", "none"]
 ActivationKind = Literal["none", "relu", "relu2", "silu", "gelu", "gelu_tanh", "sigmoid", "tanh"]
@@ -25,6 +26,9 @@ class Operator:
 
     inputs: ClassVar[tuple[str, ...]]
     outputs: ClassVar[tuple[str, ...]]
+    # Nodes that need different function bodies are named `MoERouter`, `MoERouter_2` and so on. The kernel library
+    # knows this many names; a node beyond them runs its body.
+    names: ClassVar[int] = 8
 
     def attributes(self) -> dict[str, Any]:
         """The attributes that differ from their defaults."""
@@ -69,6 +73,7 @@ class MoEDispatch(Operator):
 class GroupedMatmul(Operator):
     inputs = ("x", "weights", "offsets", "order", "mix", "bias", "scales", "zero_points")
     outputs = ("y",)
+    names = 64
 
     in_features: int
     out_features: int
@@ -100,3 +105,14 @@ class MoECombine(Operator):
 OPERATORS: dict[str, type[Operator]] = {
     operator.__name__: operator for operator in (MoERouter, MoEDispatch, GroupedMatmul, MoECombine)
 }
+
+
+def split_name(name: str) -> tuple[str, int]:
+    """`GroupedMatmul_2` as `("GroupedMatmul", 2)`. A plain name has the number 1."""
+    numbered = re.fullmatch(r"(.+)_([0-9]{1,9})", name)
+    return (numbered[1], int(numbered[2])) if numbered else (name, 1)
+
+
+def operator_of(node: onnx.NodeProto | None) -> type[Operator] | None:
+    """Which of our operators the node is, under any of its names; None for every other node."""
+    return OPERATORS.get(split_name(node.op_type)[0]) if node is not None and node.domain == DOMAIN else None

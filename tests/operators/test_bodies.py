@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from moe_fuse.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT_TYPES
+from moe_fuse.arrays import BFLOAT16, FLOAT16, FLOAT32
 from moe_fuse.files.compatibility import newest_opset
 from moe_fuse.operators import reference, storage
 from moe_fuse.operators.bodies import OLDEST_OPSET
@@ -16,7 +16,8 @@ from tests.operators.graphs import pack, run_body, with_zero_points
 EXPERTS, K, HIDDEN, WIDTH = 12, 3, 70, 19
 TOKEN_COUNTS = (0, 1, 9)
 
-pytestmark = pytest.mark.parametrize("opset", range(OLDEST_OPSET, newest_opset() + 1))
+# The opsets at which an operator of the bodies changed its form.
+pytestmark = pytest.mark.parametrize("opset", sorted({OLDEST_OPSET, 12, 13, 18, 21, newest_opset()}))
 
 ROUTERS = [
     {},
@@ -38,6 +39,10 @@ EPILOGUES = [
 
 def draw(seed, *shape, dtype=FLOAT32):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def bfloat16_at(opset):
+    return BFLOAT16 if opset >= 13 else FLOAT32
 
 
 def plan_for(tokens):
@@ -76,7 +81,7 @@ def test_router_attributes(opset):
 
 def test_router_types_and_token_counts(opset):
     op = MoERouter(EXPERTS, K, groups=4, kept_groups=2, normalize=1)
-    for tokens, dtype in zip(TOKEN_COUNTS, FLOAT_TYPES, strict=True):
+    for tokens, dtype in zip(TOKEN_COUNTS, (FLOAT32, FLOAT16, bfloat16_at(opset)), strict=True):
         check_router(op, opset, draw(0, tokens, EXPERTS, dtype=dtype))
 
 
@@ -103,7 +108,7 @@ def test_matmul_epilogues(opset):
 
 def test_matmul_gathers_scales_and_adds_bias(opset):
     op = GroupedMatmul(HIDDEN, WIDTH, k=K, activation="silu", gated=1)
-    for tokens, dtype in [(0, FLOAT32), (1, FLOAT32), (9, FLOAT16), (9, BFLOAT16)]:
+    for tokens, dtype in [(0, FLOAT32), (1, FLOAT32), (9, FLOAT16), (9, bfloat16_at(opset))]:
         weights = (draw(0, EXPERTS, op.weight_rows, HIDDEN) / 8).astype(dtype)
         order, _, offsets = plan_for(tokens)
         inputs = {"offsets": offsets, "order": order, "mix": draw(2, tokens, K), "bias": draw(3, *weights.shape[:2])}
@@ -118,13 +123,19 @@ def test_matmul_layouts(opset):
     order, _, offsets = plan_for(5)
     for matrices, choice in cases:
         chosen = storage.choose_storage(plain, matrices, choice, "fp32", portable=False)
+        chosen = replace(chosen, dtype=bfloat16_at(opset)) if chosen.dtype == BFLOAT16 else chosen
         packed, values = pack(chosen, matrices)
         op = replace(chosen.op, compute="int8") if chosen.op.bits else chosen.op  # a body always computes in float32
         check_matmul(op, opset, draw(1, 5, HIDDEN), packed, values, offsets=offsets, order=order)
 
 
 def test_combine(opset):
-    for tokens, dtype, mixed in [(0, FLOAT32, True), (1, FLOAT32, False), (9, FLOAT16, True), (9, BFLOAT16, True)]:
+    for tokens, dtype, mixed in [
+        (0, FLOAT32, True),
+        (1, FLOAT32, False),
+        (9, FLOAT16, True),
+        (9, bfloat16_at(opset), True),
+    ]:
         inputs = {"rows": draw(0, tokens * K, WIDTH, dtype=dtype), "inverse": plan_for(tokens).inverse}
         inputs["mix"] = draw(1, tokens, K) if mixed else None
         expected = reference.combine(**inputs)

@@ -9,7 +9,7 @@ from moe_fuse.arrays import FLOAT16, FLOAT32
 from moe_fuse.files.compatibility import newest_opset
 from moe_fuse.operators import bodies, reference
 from moe_fuse.operators.builder import Builder
-from moe_fuse.operators.definitions import GroupedMatmul, MoECombine, MoEDispatch, MoERouter
+from moe_fuse.operators.definitions import GroupedMatmul, MoECombine, MoEDispatch, MoERouter, operator_of
 from tests.operators.graphs import model_of, stock_session, value_info
 
 INT32 = np.dtype(np.int32)
@@ -85,9 +85,30 @@ def test_nodes_share_a_body_only_when_attributes_and_types_agree():
         bodies.call(builder, op, logits=("x", dtype))
     for dtype in (FLOAT32, FLOAT16):
         bodies.call(builder, MoECombine(), rows=("x", dtype), inverse=("inverse", INT32))
-    overloads = [node.overload for node in builder.nodes]
-    assert overloads[0] == overloads[1]
-    assert len(set(overloads)) == len(builder.functions) == 4
+    model = model_of(builder, [], [])
+    names = ["MoERouter", "MoERouter", "MoERouter_2", "MoECombine", "MoECombine_2"]
+    assert [(node.op_type, node.overload) for node in model.graph.node] == [(name, "") for name in names]
+    assert [(function.name, function.overload) for function in model.functions] == [(name, "") for name in names[1:]]
+    assert list(map(operator_of, model.graph.node)) == 3 * [MoERouter] + 2 * [MoECombine]
+
+    later = Builder(18, "later/")
+    for k in (4, 3):
+        bodies.call(later, MoERouter(6, k), logits=("x", FLOAT32))
+    model.graph.node.extend(later.nodes)
+    bodies.attach(model, later.functions.values())
+    assert [node.op_type for node in model.graph.node] == [*names, "MoERouter_3", "MoERouter_2"]
+
+
+@pytest.mark.parametrize("opset", [11, 12, 13, 17, 18])
+def test_axes_are_spelt_for_the_opset(opset):
+    builder = Builder(opset, "")
+    halves = builder.node("Split", [builder.op("Unsqueeze", "x", [0])], ["a", "b"], axis=2)
+    _, rest = builder.node("Split", [builder.op("Softmax", halves[0]), [1, 2]], ["c", "d"], axis=2)
+    mean = builder.op("ReduceMean", builder.op("ReduceMax", rest, axes=[0], keepdims=0), [-1])
+    model = block_model(builder, builder.op("ReduceSum", mean, np.array([0])))
+    onnx.checker.check_model(model, full_check=True)
+    scores = np.exp(X[:, :3]) / np.exp(X[:, :3]).sum(1, keepdims=True)
+    np.testing.assert_allclose(stock_session(model).run(None, {"x": X})[0], scores[:, 1:].mean(1).sum(), rtol=1e-5)
 
 
 def test_a_whole_number_in_a_float_field_is_stored_as_a_float():
@@ -104,9 +125,7 @@ def test_attaching_twice_adds_nothing():
     assert model.SerializeToString() == before
 
 
-@pytest.mark.parametrize(
-    ("ir_version", "raised", "inputs"), [(3, 10, ["x"]), (7, 10, ["x", "w"]), (11, 11, ["x", "w"])]
-)
+@pytest.mark.parametrize(("ir_version", "raised", "inputs"), [(3, 8, ["x"]), (7, 8, ["x", "w"]), (11, 11, ["x", "w"])])
 def test_raising_the_ir_version_keeps_the_meaning_of_listed_initializers(ir_version, raised, inputs):
     builder = Builder(13, "")
     model = block_model(builder, add_block(builder), helper.make_tensor_value_info("w", TensorProto.FLOAT, [6, 5, 6]))

@@ -77,6 +77,6 @@ def test_quantised_weights_keep_their_width_and_values(name, bits, tmp_path):
     report, fused = fuse(export.path, tmp_path)
     assert {(block["weights"], block["lossy"]) for block in report["blocks"]} == {(f"int{bits}", False)}
     tensors = {tensor.name: numpy_helper.to_array(tensor) for tensor in fused.graph.initializer}
-    for node in (node for node in fused.graph.node if node.op_type == "GroupedMatmul"):
+    for node in (node for node in fused.graph.node if node.op_type.startswith("GroupedMatmul")):
         assert (attributes(node)["bits"], tensors[node.input[1]].dtype) == (bits, np.uint8)
     assert_agree(onnx.load(export.path), fused, [export.inputs()])

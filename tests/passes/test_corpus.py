@@ -8,7 +8,7 @@ from moe_fuse.compare.inputs import InputMaker
 from tests.corpus import EXPORTS, for_exports
 from tests.passes.running import EXACT, TOLERANCES, assert_agree, fuse, statuses
 
-FUSED_OPERATORS = {"MoERouter", "MoEDispatch", "GroupedMatmul", "MoECombine"}
+FUSED_OPERATORS = {"MoERouter", "MoEDispatch", "GroupedMatmul", "MoECombine", "GroupedMatmul_2"}
 
 
 @for_exports(lambda export: export.expect == "fuse" or export.form == "contrib")

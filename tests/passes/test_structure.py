@@ -137,7 +137,7 @@ def test_weights_that_are_inputs_are_declined(tmp_path):
 
 
 def test_an_old_opset_is_declined(tmp_path):
-    sketch = Sketch(opset=12)
+    sketch = Sketch(opset=10)
     mix, _ = sketch.route("x")
     weighted = sketch.op(
         "Mul", sketch.product(sketch.op("Unsqueeze", "x", axes=[1, 2])), sketch.op("Unsqueeze", mix, axes=[2, 3])

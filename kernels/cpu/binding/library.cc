@@ -2,13 +2,16 @@
 #include <cstdio>
 
 #include "binding/session_host.h"
+#include "binding/shapes.h"
 #include "core/node.h"
 
 namespace moe_fuse {
 namespace {
 
 constexpr const char* kDomain = "moe_fuse";
-constexpr int kDomainVersion = 1;
+constexpr int kOldestVersion = 1, kNewestVersion = 2;
+// Older releases crash when they infer the shapes of a node that leaves out an optional input.
+constexpr std::pair kFirstToInferShapes = {1, 24};
 
 // Exceptions end here, as onnxruntime errors.
 template <class Action>
@@ -29,14 +32,10 @@ struct Kernel {
 
 // onnxruntime has no call that tells an attribute's type, or whether it is there, so each type is tried.
 std::optional<Attribute> ReadAttribute(const ort::Api& api, const ort::KernelInfo* node, const char* name) {
-  const auto succeeded = [&](ort::Status* status) {
-    if (status) api.ReleaseStatus(status);
-    return !status;
-  };
-  if (int64_t integer; succeeded(api.KernelInfoGetAttribute_int64(node, name, &integer))) return integer;
-  if (float real; succeeded(api.KernelInfoGetAttribute_float(node, name, &real))) return real;
+  if (int64_t integer; Succeeded(api, api.KernelInfoGetAttribute_int64(node, name, &integer))) return integer;
+  if (float real; Succeeded(api, api.KernelInfoGetAttribute_float(node, name, &real))) return real;
   size_t size = 0;
-  if (!succeeded(api.KernelInfoGetAttribute_string(node, name, nullptr, &size))) return std::nullopt;
+  if (!Succeeded(api, api.KernelInfoGetAttribute_string(node, name, nullptr, &size))) return std::nullopt;
   std::string text(size - 1, '\0');  // the size counts the terminator
   Check(api, api.KernelInfoGetAttribute_string(node, name, text.data(), &size));
   return text;
@@ -47,30 +46,40 @@ struct Signature {
   std::vector<Type> inputs;
   size_t required_inputs;
   std::vector<Type> outputs;
+  void (*infer_shapes)(const ShapeContext&) = nullptr;
+  // Nodes that need different function bodies are named GroupedMatmul, GroupedMatmul_2 and so on. Each name adds to the
+  // time that it takes to open a session. `Operator.names` in operators/definitions.py is the same number.
+  int names = 8;
 };
 
 // onnxruntime infers an output's type by finding the signature that the inputs match, so each type has its own.
 std::vector<Signature> Signatures() {
   constexpr Type kFloat = Type::kFloat32, kInt = Type::kInt32, kAny = Type::kAny;
-  std::vector<Signature> all = {{"MoEDispatch", {kInt}, 1, {kInt, kInt, kInt}}};
+  std::vector<Signature> all = {{"MoEDispatch", {kInt}, 1, {kInt, kInt, kInt}, InferDispatch}};
   for (const Type x : {Type::kFloat32, Type::kFloat16, Type::kBfloat16}) {
-    all.push_back({"MoERouter", {x, kFloat}, 1, {kFloat, kInt, kInt, kInt, kInt}});
-    all.push_back({"GroupedMatmul", {x, kAny, kInt, kInt, kFloat, kFloat, kAny, Type::kUint8}, 3, {x}});
-    all.push_back({"MoECombine", {x, kInt, kFloat}, 2, {x}});
+    all.push_back({"MoERouter", {x, kFloat}, 1, {kFloat, kInt, kInt, kInt, kInt}, InferRouter});
+    all.push_back(
+        {"GroupedMatmul", {x, kAny, kInt, kInt, kFloat, kFloat, kAny, Type::kUint8}, 3, {x}, InferGroupedMatmul, 64});
+    all.push_back({"MoECombine", {x, kInt, kFloat}, 2, {x}, InferCombine});
   }
   return all;
 }
 
 struct Registration : ort::CustomOp {
   Signature signature;
+  std::string numbered_name;
+  const ort::Api* shape_api;  // null where shapes are not inferred
 
   static const Signature& Of(const CustomOp* op) { return static_cast<const Registration*>(op)->signature; }
 
-  explicit Registration(const Signature& described) : CustomOp{}, signature(described) {
+  Registration(const Signature& described, int number, const ort::Api* api_for_shapes)
+      : CustomOp{}, signature(described), numbered_name(described.name), shape_api(api_for_shapes) {
+    if (number > 1) numbered_name.append("_").append(std::to_string(number));
     version = ort::kApiVersion;
-    GetName = [](const CustomOp* op) { return Of(op).name; };
+    GetName = [](const CustomOp* op) { return static_cast<const Registration*>(op)->numbered_name.c_str(); };
     GetExecutionProviderType = [](const CustomOp*) { return "CPUExecutionProvider"; };
-    GetStartVersion = GetEndVersion = [](const CustomOp*) { return kDomainVersion; };
+    GetStartVersion = [](const CustomOp*) { return kOldestVersion; };
+    GetEndVersion = [](const CustomOp*) { return kNewestVersion; };
     GetInputTypeCount = [](const CustomOp* op) { return Of(op).inputs.size(); };
     GetInputType = [](const CustomOp* op, size_t i) { return static_cast<int>(Of(op).inputs[i]); };
     GetInputCharacteristic = [](const CustomOp* op, size_t i) {
@@ -93,15 +102,26 @@ struct Registration : ort::CustomOp {
       return Guarded(kernel.api, kernel.name, [&] { kernel.run(host); });
     };
     KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
+
+    if (!shape_api || !signature.infer_shapes) return;
+    InferOutputShapeFn = [](const CustomOp* op, ort::ShapeInferContext* context) {
+      const ort::Api& api = *static_cast<const Registration*>(op)->shape_api;
+      return Guarded(api, Of(op).name, [&] { Of(op).infer_shapes(ShapeContext(api, context)); });
+    };
   }
 };
 
 // Sessions keep pointers into the domain, so it lasts as long as the process.
-ort::Domain* CreateDomain(const ort::Api& api) {
+ort::Domain* CreateDomain(const ort::Api& api, const char* release) {
+  std::pair<int, int> version;
+  std::sscanf(release, "%d.%d", &version.first, &version.second);
+  static const ort::Api lasting = api;
+  const ort::Api* shape_api = version >= kFirstToInferShapes ? &lasting : nullptr;
   ort::Domain* domain = nullptr;
   Check(api, api.CreateCustomOpDomain(kDomain, &domain));
   for (const Signature& signature : Signatures())
-    Check(api, api.CustomOpDomain_Add(domain, new Registration(signature)));
+    for (int number = 1; number <= signature.names; ++number)
+      Check(api, api.CustomOpDomain_Add(domain, new Registration(signature, number, shape_api)));
   return domain;
 }
 
@@ -116,7 +136,7 @@ extern "C" [[gnu::visibility("default")]] ort::Status* RegisterCustomOps(ort::Se
   }
   const ort::Api api{table};
   return Guarded(api, kDomain, [&] {
-    static ort::Domain* const domain = CreateDomain(api);
+    static ort::Domain* const domain = CreateDomain(api, base->GetVersionString());
     Check(api, api.AddCustomOpDomain(options, domain));
   });
 }

@@ -20,37 +20,51 @@ struct KernelContext;
 struct Value;
 struct TensorInfo;
 struct CustomOp;
+struct ShapeInferContext;
+struct OpAttr;
 
 constexpr int kInvalidArgument = 2;
 constexpr int kRequired = 0, kOptional = 1;
 constexpr int kDefaultMemory = 0;
+constexpr int kIntAttribute = 1;
 
 // X(slot, name, result, parameters...)
-#define MOE_FUSE_ORT_FUNCTIONS(X)                                                                  \
-  X(0, CreateStatus, Status*, int, const char*)                                                    \
-  X(2, GetErrorMessage, const char*, const Status*)                                                \
-  X(26, CreateCustomOpDomain, Status*, const char*, Domain**)                                      \
-  X(27, CustomOpDomain_Add, Status*, Domain*, const CustomOp*)                                     \
-  X(28, AddCustomOpDomain, Status*, SessionOptions*, Domain*)                                      \
-  X(51, GetTensorMutableData, Status*, Value*, void**)                                             \
-  X(60, GetTensorElementType, Status*, const TensorInfo*, int*)                                    \
-  X(61, GetDimensionsCount, Status*, const TensorInfo*, size_t*)                                   \
-  X(62, GetDimensions, Status*, const TensorInfo*, int64_t*, size_t)                               \
-  X(65, GetTensorTypeAndShape, Status*, const Value*, TensorInfo**)                                \
-  X(85, KernelInfoGetAttribute_float, Status*, const KernelInfo*, const char*, float*)             \
-  X(86, KernelInfoGetAttribute_int64, Status*, const KernelInfo*, const char*, int64_t*)           \
-  X(87, KernelInfoGetAttribute_string, Status*, const KernelInfo*, const char*, char*, size_t*)    \
-  X(88, KernelContext_GetInputCount, Status*, const KernelContext*, size_t*)                       \
-  X(90, KernelContext_GetInput, Status*, const KernelContext*, size_t, const Value**)              \
-  X(91, KernelContext_GetOutput, Status*, KernelContext*, size_t, const int64_t*, size_t, Value**) \
-  X(93, ReleaseStatus, void, Status*)                                                              \
-  X(99, ReleaseTensorTypeAndShapeInfo, void, TensorInfo*)                                          \
+#define MOE_FUSE_ORT_FUNCTIONS(X)                                                                            \
+  X(0, CreateStatus, Status*, int, const char*)                                                              \
+  X(2, GetErrorMessage, const char*, const Status*)                                                          \
+  X(26, CreateCustomOpDomain, Status*, const char*, Domain**)                                                \
+  X(27, CustomOpDomain_Add, Status*, Domain*, const CustomOp*)                                               \
+  X(28, AddCustomOpDomain, Status*, SessionOptions*, Domain*)                                                \
+  X(51, GetTensorMutableData, Status*, Value*, void**)                                                       \
+  X(57, CreateTensorTypeAndShapeInfo, Status*, TensorInfo**)                                                 \
+  X(58, SetTensorElementType, Status*, TensorInfo*, int)                                                     \
+  X(59, SetDimensions, Status*, TensorInfo*, const int64_t*, size_t)                                         \
+  X(60, GetTensorElementType, Status*, const TensorInfo*, int*)                                              \
+  X(61, GetDimensionsCount, Status*, const TensorInfo*, size_t*)                                             \
+  X(62, GetDimensions, Status*, const TensorInfo*, int64_t*, size_t)                                         \
+  X(63, GetSymbolicDimensions, Status*, const TensorInfo*, const char**, size_t)                             \
+  X(65, GetTensorTypeAndShape, Status*, const Value*, TensorInfo**)                                          \
+  X(85, KernelInfoGetAttribute_float, Status*, const KernelInfo*, const char*, float*)                       \
+  X(86, KernelInfoGetAttribute_int64, Status*, const KernelInfo*, const char*, int64_t*)                     \
+  X(87, KernelInfoGetAttribute_string, Status*, const KernelInfo*, const char*, char*, size_t*)              \
+  X(88, KernelContext_GetInputCount, Status*, const KernelContext*, size_t*)                                 \
+  X(90, KernelContext_GetInput, Status*, const KernelContext*, size_t, const Value**)                        \
+  X(91, KernelContext_GetOutput, Status*, KernelContext*, size_t, const int64_t*, size_t, Value**)           \
+  X(93, ReleaseStatus, void, Status*)                                                                        \
+  X(99, ReleaseTensorTypeAndShapeInfo, void, TensorInfo*)                                                    \
+  X(267, ShapeInferContext_GetInputCount, Status*, const ShapeInferContext*, size_t*)                        \
+  X(268, ShapeInferContext_GetInputTypeShape, Status*, const ShapeInferContext*, size_t, TensorInfo**)       \
+  X(269, ShapeInferContext_GetAttribute, Status*, const ShapeInferContext*, const char*, const OpAttr**)     \
+  X(270, ShapeInferContext_SetOutputTypeShape, Status*, const ShapeInferContext*, size_t, const TensorInfo*) \
+  X(271, SetSymbolicDimensions, Status*, TensorInfo*, const char**, size_t)                                  \
+  X(272, ReadOpAttr, Status*, const OpAttr*, int, void*, size_t, size_t*)                                    \
   X(274, KernelContext_ParallelFor, Status*, const KernelContext*, void (*)(void*, size_t), size_t, size_t, void*)
 
 using Slot = void (*)();
 
 struct ApiBase {
   const Slot* (*GetApi)(uint32_t version);
+  const char* (*GetVersionString)();
 };
 
 struct Api {
@@ -80,7 +94,7 @@ struct CustomOp {
   Slot GetVariadicInputMinArity, GetVariadicInputHomogeneity, GetVariadicOutputMinArity, GetVariadicOutputHomogeneity;
   Status* (*CreateKernelV2)(const CustomOp*, const Slot*, const KernelInfo*, void**);
   Status* (*KernelComputeV2)(void*, KernelContext*);
-  Slot InferOutputShapeFn;
+  Status* (*InferOutputShapeFn)(const CustomOp*, ShapeInferContext*);
   int (*GetStartVersion)(const CustomOp*);
   int (*GetEndVersion)(const CustomOp*);
 };

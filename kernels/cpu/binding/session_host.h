@@ -17,6 +17,11 @@ inline void Check(const ort::Api& api, ort::Status* status) {
   if (status) throw std::runtime_error(api.GetErrorMessage(status));
 }
 
+inline bool Succeeded(const ort::Api& api, ort::Status* status) {
+  if (status) api.ReleaseStatus(status);
+  return !status;
+}
+
 class SessionHost final : public Host {
  public:
   SessionHost(const ort::Api& api, ort::KernelContext* context) : api_(api), context_(context) {}

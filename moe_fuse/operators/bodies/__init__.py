@@ -1,10 +1,13 @@
 """Function bodies: the operators in standard ONNX, so that a fused model runs without our kernels.
 
-A body is generated for one opset, one set of attributes and one set of input types. The node names it by `overload`.
+A body is generated for one opset, one set of attributes and one set of input types. While nodes are being built,
+`overload` ties each to its body. `attach` turns that into numbered names, since most tools lose overloads.
 """
 
+import copy
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,15 +15,26 @@ import onnx
 from onnx import helper
 
 from moe_fuse.arrays import DType
-from moe_fuse.graph.walk import graphs
+from moe_fuse.graph import walk
+from moe_fuse.graph.edit import remove_where
+from moe_fuse.graph.facts import fed_inputs
 from moe_fuse.operators.bodies import experts, routing
 from moe_fuse.operators.builder import Builder
-from moe_fuse.operators.definitions import DOMAIN, VERSION, GroupedMatmul, MoECombine, MoEDispatch, MoERouter, Operator
+from moe_fuse.operators.definitions import (
+    DOMAIN,
+    VERSION,
+    GroupedMatmul,
+    MoECombine,
+    MoEDispatch,
+    MoERouter,
+    Operator,
+    split_name,
+)
 
 __all__ = ["OLDEST_OPSET", "attach", "call", "define"]
 
-OLDEST_OPSET = 13
-_IR_WITH_OVERLOADS = 10
+OLDEST_OPSET = 11
+_IR_WITH_FUNCTIONS = 8
 _IR_WITH_OVERRIDABLE_INITIALIZERS = 4
 
 # Each reads the inputs by their names in `Operator.inputs`, given the types of those present, and returns the outputs.
@@ -57,39 +71,62 @@ def define(
     function = helper.make_function(
         domain, type(op).__name__, inputs, op.outputs, body.nodes, imports, attributes=list(op.attributes())
     )
-    # Named by content: equal blocks share a body, and one that an earlier release left in the model is never reused.
-    function.overload = hashlib.sha256(function.SerializeToString()).hexdigest()[:12]
+    function.overload = _digest(function)
     return function
 
 
 def attach(model: onnx.ModelProto, functions: Iterable[onnx.FunctionProto]) -> None:
-    """Adds the functions that `model` lacks, and their domain. May raise the IR version, never the opset."""
-    known = {(function.domain, function.name, function.overload) for function in model.functions}
-    for function in sorted(functions, key=_reads_order):
-        key = (function.domain, function.name, function.overload)
-        if key not in known:
-            known.add(key)
-            model.functions.append(function)
+    """Adds the functions that `model` lacks, and their domain, and gives the nodes that call them their final names.
+
+    The nodes must be in the model already. Overloads of version 1 are renamed too. May raise the IR version.
+    """
+    pending = [*(f for f in model.functions if f.domain == DOMAIN and f.overload), *functions]
+    remove_where(model.functions, lambda function: function.domain == DOMAIN and bool(function.overload))
+    settled = [function for function in model.functions if function.domain == DOMAIN]
+    # Equal bodies share a name. A name is taken by a node, too, if a tool has dropped its body.
+    by_content = {_digest(function): function.name for function in settled}
+    calls = [node for node in walk.nodes(model) if node.domain == DOMAIN]
+    taken = {*by_content.values(), *(node.op_type for node in calls if not node.overload)}
+    names = {}
+    for function in pending:
+        digest = _digest(function)
+        if digest not in by_content:
+            numbered = (f"{function.name}_{number}" for number in itertools.count(2))
+            by_content[digest] = next(name for name in itertools.chain([function.name], numbered) if name not in taken)
+            taken.add(by_content[digest])
+            model.functions.append(_renamed(function, by_content[digest]))
+        names[walk.function_key(function)] = by_content[digest]
+    for node in calls:
+        if name := names.get(walk.function_key(node)):
+            node.op_type = name
+            node.ClearField("overload")
+
+    imports = [*model.opset_import, *(entry for function in model.functions for entry in function.opset_import)]
+    for entry in imports:
+        if entry.domain == DOMAIN:
+            entry.version = VERSION
     if all(entry.domain != DOMAIN for entry in model.opset_import):
         model.opset_import.add(domain=DOMAIN, version=VERSION)
     if model.ir_version < _IR_WITH_OVERRIDABLE_INITIALIZERS:
         _keep_initializers_constant(model)
-    model.ir_version = max(model.ir_version, _IR_WITH_OVERLOADS)
+    model.ir_version = max(model.ir_version, _IR_WITH_FUNCTIONS)
 
 
-def _reads_order(function: onnx.FunctionProto) -> bool:
-    """These go last. Before 1.27, onnxruntime inlines an operator's last overload for all its nodes.
+def _renamed(function: onnx.FunctionProto, name: str) -> onnx.FunctionProto:
+    renamed = copy.deepcopy(function)
+    renamed.name = name
+    renamed.ClearField("overload")
+    return renamed
 
-    A block's second product has no `order`, so the model then fails to load instead of computing something else.
-    """
-    return any("order" in node.input for node in function.node)
+
+def _digest(function: onnx.FunctionProto) -> str:
+    return hashlib.sha256(_renamed(function, split_name(function.name)[0]).SerializeToString()).hexdigest()[:12]
 
 
 def _keep_initializers_constant(model: onnx.ModelProto) -> None:
     """IR 3 lists every initializer as an input. In a later IR that would make it a default that callers may replace."""
-    for graph in graphs(model):
-        constants = {tensor.name for tensor in graph.initializer}
-        inputs = [value for value in graph.input if value.name not in constants]
+    for graph in walk.graphs(model):
+        inputs = fed_inputs(graph)
         del graph.input[:]
         graph.input.extend(inputs)
 

@@ -11,6 +11,8 @@ from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import GroupedMatmul, MoECombine
 from moe_fuse.operators.storage import emit_unpack
 
+_LOOPS_CARRY_SEQUENCES = 13  # the first opset
+
 
 def grouped_matmul(body: Builder, op: GroupedMatmul, types: dict[str, DType]) -> list[str]:
     """A Loop over the experts that have rows, so that only one expert's weights are unpacked at a time."""
@@ -18,11 +20,15 @@ def grouped_matmul(body: Builder, op: GroupedMatmul, types: dict[str, DType]) ->
     starts, ends = body.op("Slice", "offsets", [0], [-1]), body.op("Slice", "offsets", [1], [np.iinfo(np.int64).max])
     busy = body.op("Reshape", body.op("NonZero", body.op("Less", starts, ends)), [-1])
     # The empty first part leaves something to concatenate when there are no tokens.
-    no_rows = body.op("SequenceConstruct", np.zeros((0, op.weight_rows), np.float32))
+    no_rows = body.constant(np.zeros((0, op.weight_rows), np.float32))
     step = _expert_step(Builder(body.opset, "step_"), op, types, rows, busy)
-    parts = body.op("Loop", body.op("Size", busy), True, no_rows, body=step)
+    if body.opset >= _LOOPS_CARRY_SEQUENCES:
+        parts = body.op("Loop", body.op("Size", busy), True, body.op("SequenceConstruct", no_rows), body=step)
+        joined = body.op("ConcatFromSequence", parts, axis=0)
+    else:
+        joined = body.op("Loop", body.op("Size", busy), True, no_rows, body=step)
     # The Reshape restores the width, which shape inference loses in the Loop.
-    products = body.op("Reshape", body.op("ConcatFromSequence", parts, axis=0), [-1, op.weight_rows])
+    products = body.op("Reshape", joined, [-1, op.weight_rows])
     return [body.cast(epilogue(body, op, products), types["x"])]
 
 
@@ -54,16 +60,21 @@ def _expert_step(step: Builder, op: GroupedMatmul, types: dict[str, DType], rows
     products = step.op("Gemm", step.op("Slice", rows, start, end), matrix, transB=1)
     if "bias" in own:
         products = step.op("Add", products, own["bias"])
-    step.node("SequenceInsert", ["parts", products], ["more_parts"])
+    if step.opset >= _LOOPS_CARRY_SEQUENCES:
+        step.node("SequenceInsert", ["parts", products], ["more_parts"])
+    else:
+        step.node("Concat", ["parts", products], ["more_parts"], axis=0)
     step.node("Identity", ["running"], ["still_running"])
-    inputs = [helper.make_tensor_value_info("iteration", TensorProto.INT64, []), *_loop_state("running", "parts")]
-    return helper.make_graph(step.nodes, "expert", inputs, _loop_state("still_running", "more_parts"))
+    inputs = [helper.make_tensor_value_info("iteration", TensorProto.INT64, []), *_loop_state(step, "running", "parts")]
+    return helper.make_graph(step.nodes, "expert", inputs, _loop_state(step, "still_running", "more_parts"))
 
 
-def _loop_state(condition: str, parts: str) -> list[onnx.ValueInfoProto]:
+def _loop_state(step: Builder, condition: str, parts: str) -> list[onnx.ValueInfoProto]:
+    sequence = step.opset >= _LOOPS_CARRY_SEQUENCES
+    declare = helper.make_tensor_sequence_value_info if sequence else helper.make_tensor_value_info
     return [
         helper.make_tensor_value_info(condition, TensorProto.BOOL, []),
-        helper.make_tensor_sequence_value_info(parts, TensorProto.FLOAT, None),
+        declare(parts, TensorProto.FLOAT, None),
     ]
 
 

@@ -14,7 +14,8 @@ _SCORINGS = {"softmax": "Softmax", "sigmoid": "Sigmoid", "none": "Identity"}
 
 def router(body: Builder, op: MoERouter, types: dict[str, DType]) -> list[str]:
     # A spare token, dropped below: in onnxruntime 1.27, TopK kills the process when it gets no rows.
-    logits = body.op("Pad", body.cast("logits", FLOAT32), [0, 0, 1, 0])
+    given = body.cast("logits", FLOAT32)
+    logits = body.op("Pad", given, [0, 0, 1, 0])
     scores = body.op(_SCORINGS[op.scoring], logits)
     keys = logits if op.select_on == "logits" else scores
     if "selection_bias" in types:
@@ -22,6 +23,7 @@ def router(body: Builder, op: MoERouter, types: dict[str, DType]) -> list[str]:
     if op.kept_groups < op.groups:
         keys = _limit_groups(body, op, keys)
     ids, scores = (body.op("Slice", rows, [0], [-1]) for rows in (_best(body, keys, op.k)[1], scores))
+    ids = _shaped_like(body, body.op("Cast", body.op("Slice", given, [0], [op.k], [1]), to=TensorProto.INT64), ids)
     mix = body.op("GatherElements", scores, ids, axis=1)
     if op.normalize:
         total = body.op("Add", body.op("ReduceSum", mix, [1]), np.float32(op.epsilon))
@@ -40,6 +42,13 @@ def _best(body: Builder, keys: str, count: int) -> list[str]:
 
 def _int32(body: Builder, value: str) -> str:
     return body.op("Cast", value, to=TensorProto.INT32)
+
+
+def _shaped_like(body: Builder, template: str, values: str) -> str:
+    """`values`, written over a matrix of their shape and type: inference then keeps the name of the token axis."""
+    shape = body.op("Shape", values)
+    columns = body.op("Expand", body.op("Range", 0, body.op("Gather", shape, 1), 1), shape)
+    return body.op("ScatterElements", template, columns, values, axis=1)
 
 
 def _limit_groups(body: Builder, op: MoERouter, keys: str) -> str:
@@ -65,4 +74,4 @@ def _plan(body: Builder, ids: str, experts: int) -> list[str]:
     # An expert's first row is the number of choices below its id. Opset 13 has no scatter that adds.
     below = body.op("Less", choices, np.arange(experts + 1).reshape(-1, 1))
     offsets = body.op("ReduceSum", _int32(body, below), [1], keepdims=0)
-    return [_int32(body, order), _int32(body, inverse), offsets]
+    return [_int32(body, order), _int32(body, _shaped_like(body, ids, inverse)), offsets]

@@ -32,6 +32,8 @@ SPELL(OrtKernelContext, KernelContext)
 SPELL(OrtValue, Value)
 SPELL(OrtTensorTypeAndShapeInfo, TensorInfo)
 SPELL(OrtCustomOp, CustomOp)
+SPELL(OrtShapeInferContext, ShapeInferContext)
+SPELL(OrtOpAttr, OpAttr)
 
 #define CHECK_SLOT(slot, name, ...)                             \
   static_assert(offsetof(OrtApi, name) == slot * sizeof(Slot)); \
@@ -42,6 +44,7 @@ MOE_FUSE_ORT_FUNCTIONS(CHECK_SLOT)
   static_assert(offsetof(Ort##Struct, name) == offsetof(Struct, name)); \
   static_assert(std::is_same_v<Our<decltype(Ort##Struct::name)>, decltype(Struct::name)>);
 CHECK_FIELD(ApiBase, GetApi)
+CHECK_FIELD(ApiBase, GetVersionString)
 CHECK_FIELD(CustomOp, version)
 CHECK_FIELD(CustomOp, GetName)
 CHECK_FIELD(CustomOp, GetExecutionProviderType)
@@ -55,6 +58,7 @@ CHECK_FIELD(CustomOp, GetOutputCharacteristic)
 CHECK_FIELD(CustomOp, GetInputMemoryType)
 CHECK_FIELD(CustomOp, CreateKernelV2)
 CHECK_FIELD(CustomOp, KernelComputeV2)
+CHECK_FIELD(CustomOp, InferOutputShapeFn)
 CHECK_FIELD(CustomOp, GetStartVersion)
 CHECK_FIELD(CustomOp, GetEndVersion)
 
@@ -62,6 +66,7 @@ constexpr bool Same(auto ours, auto theirs) { return static_cast<int>(ours) == s
 static_assert(kApiVersion <= ORT_API_VERSION);
 static_assert(Same(kInvalidArgument, ORT_INVALID_ARGUMENT) && Same(kDefaultMemory, OrtMemTypeDefault));
 static_assert(Same(kRequired, INPUT_OUTPUT_REQUIRED) && Same(kOptional, INPUT_OUTPUT_OPTIONAL));
+static_assert(Same(kIntAttribute, ORT_OP_ATTR_INT));
 static_assert(Same(Type::kAny, ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED));
 static_assert(Same(Type::kFloat32, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT));
 static_assert(Same(Type::kFloat16, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16));
