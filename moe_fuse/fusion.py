@@ -59,7 +59,7 @@ def fuse(
             if isinstance(found, Block):
                 builder = Builder(constants.graph.opset, next(prefixes))
                 replacement = Replacement(found, builder, writer, Precision(weights, compute, portable))
-                if _check(constants, replacement, writer, path.parent, entry):
+                if _check(source, constants, replacement, writer, path.parent, entry):
                     replacements.append(replacement)
                 else:
                     writer.discard(replacement.tensors)
@@ -95,24 +95,31 @@ def _free_prefixes(graph: Graph) -> Iterator[str]:
     return (f"{prefix}/" for number in itertools.count() if (prefix := f"{DOMAIN}.{number}") not in taken)
 
 
-def _verify(constants: Constants, replacement: Replacement, writer: ModelWriter, folder: Path) -> Verdict:
+def _verify(
+    source: ModelFile, constants: Constants, replacement: Replacement, writer: ModelWriter, folder: Path
+) -> Verdict:
     if not replacement.lossy:
-        return verify(constants, replacement, None, folder)
+        return verify(source, constants.graph, replacement, None, folder)
     builder = Builder(constants.graph.opset, f"{replacement.builder.prefix}exact/")
     twin = Replacement(replacement.block, builder, writer, Precision())
     try:
-        return verify(constants, twin, replacement, folder)
+        return verify(source, constants.graph, twin, replacement, folder)
     finally:
         writer.discard(twin.tensors)
 
 
 def _check(
-    constants: Constants, replacement: Replacement, writer: ModelWriter, folder: Path, entry: BlockReport
+    source: ModelFile,
+    constants: Constants,
+    replacement: Replacement,
+    writer: ModelWriter,
+    folder: Path,
+    entry: BlockReport,
 ) -> bool:
     """Completes the block's entry with the outcome."""
     block = replacement.block
     try:
-        verdict = _verify(constants, replacement, writer, folder)
+        verdict = _verify(source, constants, replacement, writer, folder)
     except Declined as declined:
         entry["status"], entry["reason"] = "declined", declined.reason
         return False

@@ -6,13 +6,13 @@ import statistics
 import time
 from collections.abc import Sequence
 
+from moe_fuse.checking.inputs import InputMaker
+from moe_fuse.checking.sessions import OnnxRuntime, RunError, Runner
 from moe_fuse.choices import DEFAULT_TOKEN_COUNTS
 from moe_fuse.compare.comparison import Comparison
 from moe_fuse.compare.difference import StrPath, check_tolerance, open_pair, with_switches
-from moe_fuse.compare.inputs import InputMaker
 from moe_fuse.compare.recording import Recording
 from moe_fuse.compare.results import Bench, Timing
-from moe_fuse.compare.runners import OnnxRuntime, RunError, Runner
 from moe_fuse.errors import CheckError, MoeFuseError
 from moe_fuse.files import ModelFile
 from moe_fuse.report import FORMAT, Progress, silent

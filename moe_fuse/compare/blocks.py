@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from moe_fuse.arrays import FLOAT32, Array
-from moe_fuse.compare.measures import token_errors, worst
+from moe_fuse.checking.measures import token_errors, worst
 from moe_fuse.compare.probes import Probe
 from moe_fuse.compare.results import BlockErrors
 from moe_fuse.operators.reference import near_ties

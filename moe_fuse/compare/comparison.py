@@ -7,13 +7,13 @@ import numpy as np
 from onnx import TensorProto
 
 from moe_fuse.arrays import FLOAT16, FLOAT32, Array
+from moe_fuse.checking.attention import written_part
+from moe_fuse.checking.sessions import RunError, Runner
 from moe_fuse.choices import ChipType
-from moe_fuse.compare.attention import written_part
 from moe_fuse.compare.blocks import BlockTally, Values, chosen
 from moe_fuse.compare.outputs import OutputTally
 from moe_fuse.compare.recording import Batch, Recording
 from moe_fuse.compare.results import BlockDiff, OutputDiff
-from moe_fuse.compare.runners import RunError, Runner
 from moe_fuse.errors import CheckError, MoeFuseError
 from moe_fuse.report import Progress
 

@@ -8,16 +8,16 @@ from os import PathLike
 from pathlib import Path
 from typing import get_args
 
+from moe_fuse.checking.sessions import OnnxRuntime, Runner, has_fused_nodes
+from moe_fuse.checking.signature import check_same_interface
 from moe_fuse.choices import DEFAULT_SOC, Backend, ChipType
 from moe_fuse.compare.comparison import Comparison
 from moe_fuse.compare.probes import add_switches
 from moe_fuse.compare.recording import GivenInputs, Recording
 from moe_fuse.compare.results import BlockDiff, Diff, ModelSize
-from moe_fuse.compare.runners import OnnxRuntime, Runner, has_fused_nodes
-from moe_fuse.compare.signature import check_same_interface
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.files import ModelFile, open_model
-from moe_fuse.passes.functions import all_nodes
+from moe_fuse.graph import walk
 from moe_fuse.report import FORMAT, Progress, silent
 
 StrPath = str | PathLike[str]
@@ -139,7 +139,7 @@ def _check_options(
 
 
 def _size(model: ModelFile) -> ModelSize:
-    nodes = sum(1 for _ in all_nodes(model.proto.graph))
+    nodes = sum(1 for _ in walk.nodes(model.proto.graph))
     return ModelSize(path=str(model.path), nodes=nodes, bytes=model.size)
 
 

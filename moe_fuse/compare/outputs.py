@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from moe_fuse.arrays import Array
-from moe_fuse.compare.measures import finite_parts, row_products, token_errors, worst
+from moe_fuse.checking.measures import finite_parts, row_products, token_errors, worst
 from moe_fuse.compare.results import OutputDiff, OutputErrors
 
 

@@ -11,14 +11,15 @@ import numpy as np
 import onnx
 
 from moe_fuse.arrays import Array
-from moe_fuse.compare import attention, lookups
+from moe_fuse.checking import attention, lookups
+from moe_fuse.checking.inputs import InputMaker
+from moe_fuse.checking.sessions import OnnxRuntime, RunError
+from moe_fuse.checking.signature import checked_feed
 from moe_fuse.compare.blocks import chosen
-from moe_fuse.compare.inputs import InputMaker
 from moe_fuse.compare.probes import expose, find_probes
-from moe_fuse.compare.runners import OnnxRuntime, RunError
-from moe_fuse.compare.signature import checked_feed
 from moe_fuse.errors import MoeFuseError
-from moe_fuse.files import ModelFile, walk
+from moe_fuse.files import ModelFile
+from moe_fuse.graph import walk
 from moe_fuse.operators.definitions import DOMAIN, GroupedMatmul, operator_of
 from moe_fuse.report import BlockReport, Progress, recorded_blocks
 

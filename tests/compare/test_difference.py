@@ -7,7 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import moe_fuse
 from moe_fuse import MoeFuseError
-from moe_fuse.compare.runners import OnnxRuntime
+from moe_fuse.checking.sessions import OnnxRuntime
 from moe_fuse.compare.wording import rounded_up
 from moe_fuse.files import open_model
 from tests.compare import samples

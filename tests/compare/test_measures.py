@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from moe_fuse.compare.measures import token_errors
+from moe_fuse.checking.measures import token_errors
 from moe_fuse.compare.outputs import OutputTally
 from moe_fuse.compare.wording import percentage, rounded_up
 

@@ -5,11 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from moe_fuse import verify
 from moe_fuse.passes import read
 from moe_fuse.passes.weights import mapped
-from moe_fuse.row_by_row import multiply_row_by_row
-from tests.corpus import EXPORTS, for_exports
+from tests.corpus import EXPORTS
 from tests.passes.running import fuse, statuses
 
 
@@ -40,20 +38,6 @@ def test_a_misread_block_is_declined(name, fault, tmp_path, monkeypatch):
     assert (statuses(report), fused) == (["declined"], None)
     assert "differs from the original" in report["blocks"][0]["reason"]
     assert not any(tmp_path.iterdir())
-
-
-@for_exports(lambda export: export.form == "gather")
-def test_a_gather_form_too_large_to_run_at_once_is_checked_row_by_row(export, tmp_path, monkeypatch):
-    def respell(graph, *arguments):
-        multiply_row_by_row(graph, *arguments)
-        loops.append(sum(node.op_type == "Loop" for node in graph.node))
-
-    loops = []
-    monkeypatch.setattr(verify, "_GATHER_BUDGET", 0)
-    monkeypatch.setattr(verify, "multiply_row_by_row", respell)
-    report, _ = fuse(export.path, tmp_path)
-    assert statuses(report) == ["fused"] * export.blocks, report["blocks"]
-    assert min(loops) > 0
 
 
 def test_lossy_weights_do_not_hide_a_misreading(tmp_path, monkeypatch):

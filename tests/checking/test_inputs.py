@@ -1,7 +1,7 @@
 import numpy as np
 import onnx.parser
 
-from moe_fuse.compare.inputs import InputMaker
+from moe_fuse.checking.inputs import InputMaker
 
 
 def maker(inputs, body="y = Identity(x)", weights=""):
