@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from moe_fuse.compare.benchmark import bench
     from moe_fuse.compare.difference import diff
     from moe_fuse.compare.page import html_report
-    from moe_fuse.fusion import fuse, inspect
+    from moe_fuse.fusion import fuse, fuse_model, inspect
     from moe_fuse.runtime import library_path, session, session_options
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "bench",
     "diff",
     "fuse",
+    "fuse_model",
     "html_report",
     "inspect",
     "library_path",
@@ -35,6 +36,7 @@ _HOMES = {
     "bench": "compare.benchmark",
     "diff": "compare.difference",
     "fuse": "fusion",
+    "fuse_model": "fusion",
     "html_report": "compare.page",
     "inspect": "fusion",
     "library_path": "runtime",

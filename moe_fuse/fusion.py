@@ -1,18 +1,26 @@
 """The main job: find, read, rewrite, check and write."""
 
-import itertools
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, TypeVar
 
-from moe_fuse import report
-from moe_fuse.files import ModelFile, ModelWriter, open_model
+import onnx
+
+from moe_fuse import remarks, report
+from moe_fuse.choices import Consent, Ties, require_bfloat16_support, require_choice
+from moe_fuse.errors import MoeFuseError
+from moe_fuse.files import ModelFile, ModelWriter, copy_model, open_model
+from moe_fuse.graph import surgeon
+from moe_fuse.graph.edit import remove_where
+from moe_fuse.graph.facts import opset_of
+from moe_fuse.graph.names import free_prefixes
 from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import DOMAIN, Compute, WeightChoice
 from moe_fuse.operators.storage import Storage, check_choices
 from moe_fuse.passes.declined import Declined
 from moe_fuse.passes.description import Block, KeptRouter
-from moe_fuse.passes.functions import all_nodes
 from moe_fuse.passes.graph import Graph
 from moe_fuse.passes.read import Reader, Refusal, find_candidates
 from moe_fuse.passes.rewrite import Precision, Replacement
@@ -21,14 +29,21 @@ from moe_fuse.passes.tracing.evaluation import Constants
 from moe_fuse.report import BlockReport, Progress, Report, Size, silent
 from moe_fuse.verify import Verdict, verify
 
+if TYPE_CHECKING:
+    from onnx_graphsurgeon import Graph as SurgeonGraph
+
 StrPath = str | PathLike[str]
+InMemory = TypeVar("InMemory", bound="onnx.ModelProto | SurgeonGraph")
+_IR_WITH_OVERRIDABLE_INITIALIZERS = 4
 
 
-def inspect(model: StrPath, *, progress: Progress = silent) -> Report:
+def inspect(model: StrPath, *, ties: Ties = "keep", freeze_inputs: bool = False, progress: Progress = silent) -> Report:
     """Lists the blocks with the outcome that `fuse` would aim for. Runs no numeric check and writes nothing."""
+    consent = _consent(ties, freeze_inputs)
     source = open_model(model)
-    result = _empty_report(source)
-    result["blocks"] = [_block_report(found) for found in _read_blocks(_constants(source), "Reading blocks", progress)]
+    result = _begin(source, consent)
+    found = _read_blocks(_constants(source), consent, "Reading blocks", progress)
+    result["blocks"] = [_block_report(block) for block in found]
     return result
 
 
@@ -40,39 +55,113 @@ def fuse(
     compute: Compute = "fp32",
     portable: bool = False,
     strict: bool = False,
+    ties: Ties = "keep",
+    freeze_inputs: bool = False,
     progress: Progress = silent,
 ) -> Report:
     """Writes the fused model to `output`, by default `<stem>.fused.onnx` beside `model`, and returns the report.
 
     Nothing is written if no block was fused, or if `strict` is set and one was declined. The input is never changed.
     """
-    check_choices(weights, compute, portable)
+    precision, consent = _precision(weights, compute, portable), _consent(ties, freeze_inputs)
     source = open_model(model)
-    path = source.path.with_suffix(".fused.onnx") if output is None else Path(output)
-    result, constants = _empty_report(source), _constants(source)
-    replacements: list[Replacement] = []
-    prefixes = _free_prefixes(constants.graph)
-    with ModelWriter(path, source) as writer:
-        for found in _read_blocks(constants, "Fusing blocks", progress):
-            entry = _block_report(found)
-            result["blocks"].append(entry)
-            if isinstance(found, Block):
-                builder = Builder(constants.graph.opset, next(prefixes))
-                replacement = Replacement(found, builder, writer, Precision(weights, compute, portable))
-                if _check(source, constants, replacement, writer, path.parent, entry):
-                    replacements.append(replacement)
-                else:
-                    writer.discard(replacement.tensors)
-        if replacements and not (strict and len(replacements) < len(result["blocks"])):
+    with ModelWriter(source.path.with_suffix(".fused.onnx") if output is None else output, source) as writer:
+        result = _begin(source, consent)
+        if _rewrite(source, writer, precision, consent, strict, result, progress):
             progress("Writing", 0, 1)
-            earlier = [block for block in report.recorded_blocks(source.proto) if block["status"] != "declined"]
-            splice(constants.graph, replacements)
-            report.record(source.proto, earlier + result["blocks"])
-            nodes = _count_nodes(source)
-            result["after"] = Size(nodes=nodes, bytes=writer.publish(source.proto))
-            result["output"] = str(path)
+            result["after"] = Size(nodes=report.count_nodes(source.proto), bytes=writer.publish(source.proto))
+            result["output"] = str(writer.path)
             progress("Writing", 1, 1)
     return result
+
+
+def fuse_model(
+    model: InMemory,
+    *,
+    weights: WeightChoice = "auto",
+    compute: Compute = "fp32",
+    portable: bool = False,
+    strict: bool = False,
+    ties: Ties = "keep",
+    freeze_inputs: bool = False,
+    progress: Progress = silent,
+) -> tuple[InMemory, Report]:
+    """Fuses a copy of a `ModelProto` or an onnx-graphsurgeon `Graph`, and returns it, of that type, with the report.
+
+    Where `fuse` would write nothing, the copy is unchanged and the report has no `after`.
+    """
+    precision, consent = _precision(weights, compute, portable), _consent(ties, freeze_inputs)
+    proto = surgeon.to_proto(model)
+    source = copy_model(proto)
+    # The check maps the new weights from a file, which keeps onnxruntime from copying them.
+    with TemporaryDirectory(prefix="moe-fuse-") as scratch, ModelWriter(Path(scratch, "model"), source) as writer:
+        result = _begin(source, consent)
+        if _rewrite(source, writer, precision, consent, strict, result, progress):
+            writer.embed(source.proto)
+            result["after"] = Size(nodes=report.count_nodes(source.proto), bytes=source.size)
+        else:
+            source.proto.CopyFrom(proto)
+    return surgeon.like(model, source.proto), result
+
+
+def _precision(weights: WeightChoice, compute: Compute, portable: bool) -> Precision:
+    require_choice("weights", weights, WeightChoice)
+    require_choice("compute", compute, Compute)
+    check_choices(weights, compute, portable)
+    return Precision(weights, compute, portable)
+
+
+def _consent(ties: Ties, freeze_inputs: bool) -> Consent:
+    require_choice("ties", ties, Ties)
+    if freeze_inputs not in (True, False):
+        raise MoeFuseError(f"freeze_inputs cannot be {freeze_inputs!r}; give True or False")
+    return Consent(lower_ties=ties == "lower", freeze_inputs=bool(freeze_inputs))
+
+
+def _begin(source: ModelFile, consent: Consent) -> Report:
+    """Starts the report, and freezes the inputs if that is allowed."""
+    result, model = report.new_report(source), source.proto
+    if consent.lower_ties:
+        result["ties"] = "lower"
+    if consent.freeze_inputs:
+        result["freeze_inputs"] = True
+        if model.ir_version >= _IR_WITH_OVERRIDABLE_INITIALIZERS:
+            constants = {tensor.name for tensor in model.graph.initializer}
+            remove_where(model.graph.input, lambda value: value.name in constants)
+    return result
+
+
+def _rewrite(
+    source: ModelFile,
+    writer: ModelWriter,
+    precision: Precision,
+    consent: Consent,
+    strict: bool,
+    result: Report,
+    progress: Progress,
+) -> bool:
+    """Fills in the report's blocks. Returns whether `source.proto` has become the fused model."""
+    require_bfloat16_support(opset_of(source.proto), precision.weights, precision.compute)
+    earlier = [block for block in report.recorded_blocks(source.proto) if block["status"] != "declined"]
+    stored, constants = remarks.stored_weights(source.proto), _constants(source)
+    replacements: list[Replacement] = []
+    prefixes = free_prefixes(source.proto, DOMAIN)
+    for found in _read_blocks(constants, consent, "Fusing blocks", progress):
+        entry = _block_report(found)
+        result["blocks"].append(entry)
+        if isinstance(found, Block):
+            replacement = Replacement(found, Builder(constants.graph.opset, next(prefixes)), writer, precision)
+            if _check(source, constants, replacement, writer, writer.path.parent, entry):
+                replacements.append(replacement)
+            else:
+                writer.discard(replacement.tensors)
+    if not replacements or (strict and len(replacements) < len(result["blocks"])):
+        return False
+    splice(constants.graph, replacements)
+    report.record(source.proto, earlier + result["blocks"], result)
+    if notes := remarks.notes_on(source.proto, stored):
+        result["notes"] = notes
+    return True
 
 
 def _constants(source: ModelFile) -> Constants:
@@ -81,18 +170,13 @@ def _constants(source: ModelFile) -> Constants:
     return constants
 
 
-def _read_blocks(constants: Constants, stage: str, progress: Progress) -> Iterator[Block | Refusal]:
+def _read_blocks(constants: Constants, consent: Consent, stage: str, progress: Progress) -> Iterator[Block | Refusal]:
     reader, candidates = Reader(constants), find_candidates(constants.graph)
     for done, candidate in enumerate(candidates):
         progress(stage, done, len(candidates))
         if found := reader.read(candidate):
             yield found
     progress(stage, len(candidates), len(candidates))
-
-
-def _free_prefixes(graph: Graph) -> Iterator[str]:
-    taken = {name.partition("/")[0] for name in (*graph.names, *(node.proto.name for node in graph.nodes))}
-    return (f"{prefix}/" for number in itertools.count() if (prefix := f"{DOMAIN}.{number}") not in taken)
 
 
 def _verify(
@@ -165,17 +249,3 @@ def _block_report(found: Block | Refusal) -> BlockReport:
     if found.notes:
         entry["notes"] = list(found.notes)
     return entry
-
-
-def _count_nodes(source: ModelFile) -> int:
-    return sum(1 for _ in all_nodes(source.proto.graph))
-
-
-def _empty_report(source: ModelFile) -> Report:
-    return Report(
-        format=report.FORMAT,
-        blocks=[],
-        already_fused=any(node.domain == DOMAIN for node in all_nodes(source.proto.graph)),
-        output=None,
-        before=Size(nodes=_count_nodes(source), bytes=source.size),
-    )

@@ -1,12 +1,18 @@
 """The report of a run, as `--report` writes it and as a fused model records it."""
 
+import contextlib
 import json
 from collections.abc import Callable
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired
 
 import onnx
+from typing_extensions import TypedDict
 
 from moe_fuse.errors import MoeFuseError
+from moe_fuse.files import ModelFile
+from moe_fuse.graph import walk
+from moe_fuse.graph.edit import remove_where
+from moe_fuse.operators.definitions import DOMAIN
 
 FORMAT = 1
 _METADATA_KEY = "moe_fuse.report"
@@ -55,20 +61,38 @@ class Report(TypedDict):
     output: str | None  # None when no model was written
     before: Size
     after: NotRequired[Size]
+    notes: NotRequired[list[str]]  # about the model as a whole
+    ties: NotRequired[Literal["lower"]]  # this and the next are present if the user gave that consent
+    freeze_inputs: NotRequired[Literal[True]]
 
 
-def record(model: onnx.ModelProto, blocks: list[BlockReport]) -> None:
-    """Stores the blocks' reports in the model, in place of any earlier ones."""
-    for entry in list(model.metadata_props):
-        if entry.key == _METADATA_KEY:
-            model.metadata_props.remove(entry)
-    model.metadata_props.add(key=_METADATA_KEY, value=json.dumps({"format": FORMAT, "blocks": blocks}))
+def new_report(source: ModelFile) -> Report:
+    fused = any(node.domain == DOMAIN for node in walk.nodes(source.proto))
+    before = Size(nodes=count_nodes(source.proto), bytes=source.size)
+    return Report(format=FORMAT, blocks=[], already_fused=fused, output=None, before=before)
+
+
+def count_nodes(model: onnx.ModelProto) -> int:
+    return sum(1 for _ in walk.nodes(model.graph))
+
+
+def record(model: onnx.ModelProto, blocks: list[BlockReport], run: Report | None = None) -> None:
+    """Stores the blocks' reports in the model, in place of any earlier ones, and adds the consents of `run`."""
+    consents = {key: value for key, value in (run or {}).items() if key in ("ties", "freeze_inputs")}
+    content = _recorded(model) | consents | {"format": FORMAT, "blocks": blocks}
+    remove_where(model.metadata_props, lambda entry: entry.key == _METADATA_KEY)
+    model.metadata_props.add(key=_METADATA_KEY, value=json.dumps(content))
 
 
 def recorded_blocks(model: onnx.ModelProto) -> list[BlockReport]:
-    """What `record` stored; empty for a model that was never fused."""
-    try:
-        entries = (json.loads(entry.value) for entry in model.metadata_props if entry.key == _METADATA_KEY)
-        return [block for entry in entries for block in entry["blocks"] if block["status"]]
-    except (KeyError, TypeError, ValueError) as error:
-        raise MoeFuseError(f"the model's metadata {_METADATA_KEY!r} is damaged; fuse the original again") from error
+    """What `record` stored; empty for a model that was never fused, or whose metadata a tool has dropped."""
+    return list(_recorded(model)["blocks"])
+
+
+def _recorded(model: onnx.ModelProto) -> dict[str, Any]:
+    text = next((entry.value for entry in model.metadata_props if entry.key == _METADATA_KEY), '{"blocks": []}')
+    with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
+        content = dict(json.loads(text))
+        if all(block.keys() >= BlockReport.__required_keys__ for block in content["blocks"]):
+            return content
+    raise MoeFuseError(f"the model's metadata {_METADATA_KEY!r} is damaged; fuse the original again")

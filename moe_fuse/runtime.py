@@ -1,14 +1,18 @@
 """Finds the CPU kernel library and opens onnxruntime sessions with it."""
 
 import ctypes
+import numbers
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import onnxruntime as ort
 
 from moe_fuse.errors import MoeFuseError
 
 _LIBRARY = "moe_fuse/libmoe_fuse.so"
+_NO_EARLY_INLINING = "session.disable_aot_function_inlining"
 
 
 def library_path() -> Path:
@@ -31,23 +35,52 @@ def cpu_level() -> str:
     return level.decode()
 
 
+class _Options(ort.SessionOptions):  # type: ignore[misc]
+    """Options under which an optimised model is saved with its function bodies."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "optimized_model_filepath":
+            _keep_bodies_if_saving(self)
+
+
+def _keep_bodies_if_saving(options: ort.SessionOptions) -> None:
+    """Inlining ahead of time also deletes the bodies of nodes that have kernels."""
+    if options.optimized_model_filepath:
+        try:
+            options.get_session_config_entry(_NO_EARLY_INLINING)
+        except RuntimeError:
+            options.add_session_config_entry(_NO_EARLY_INLINING, "1")
+
+
 def session_options(kernels: bool = True, threads: int = 0) -> ort.SessionOptions:
     """Without `kernels`, fused nodes run their function bodies. Zero threads means onnxruntime's default."""
-    return _configure(ort.SessionOptions(), kernels, threads)
+    return _configure(_Options() if kernels else ort.SessionOptions(), kernels, threads)
 
 
 def session(
-    path: str | Path | bytes, *, kernels: bool = True, threads: int = 0, options: ort.SessionOptions | None = None
+    path: str | Path | bytes,
+    *,
+    kernels: bool = True,
+    threads: int = 0,
+    options: ort.SessionOptions | None = None,
+    providers: Sequence[str | tuple[str, dict[str, Any]]] | None = None,
 ) -> ort.InferenceSession:
-    """Opens a model file, or a serialised model, on the CPU. The kernels are added to `options`, if given."""
+    """Opens a model file, or a serialised model, by default on the CPU alone. The kernels are added to `options`.
+
+    Whatever the `providers`, the kernels run on the CPU.
+    """
     options = _configure(options or ort.SessionOptions(), kernels, threads)
-    return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"] if providers is None else providers)
 
 
 def _configure(options: ort.SessionOptions, kernels: bool, threads: int) -> ort.SessionOptions:
+    if not isinstance(threads, numbers.Integral) or threads < 0:
+        raise MoeFuseError(f"threads cannot be {threads!r}; give a number of threads, or 0 for the default")
     if threads:
         options.intra_op_num_threads = threads
     if kernels:
         cpu_level()  # a wrong MOE_FUSE_CPU gets our one-line error, not onnxruntime's
         options.register_custom_ops_library(str(library_path()))
+        _keep_bodies_if_saving(options)
     return options

@@ -4,11 +4,11 @@ import difflib
 import functools
 import importlib
 import io
+import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from inspect import cleandoc
-from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _starts_default_command(word: str) -> bool:
     if word in (*COMMANDS, "-h", "--help", "--version"):
         return False
-    misspelt_command = word.isalpha() and difflib.get_close_matches(word, COMMANDS) and not Path(word).exists()
+    misspelt_command = word.isalpha() and difflib.get_close_matches(word, COMMANDS) and not os.path.lexists(word)
     return not misspelt_command
 
 

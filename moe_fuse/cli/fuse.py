@@ -1,14 +1,13 @@
 """`moe-fuse MODEL`: the main job."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import moe_fuse
-from moe_fuse.choices import DEFAULT_SOC, Compute, WeightChoice
-from moe_fuse.cli import saving, summary, terminal
+from moe_fuse.choices import DEFAULT_SOC
+from moe_fuse.cli import options, summary, terminal
 from moe_fuse.cli.options import CHECK_FAILED, NOTHING_FUSED, Model
 from moe_fuse.cli.terminal import command_line, say
 
@@ -21,15 +20,13 @@ def fuse(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The fused model.", show_default="NAME.fused.onnx")
     ] = None,
-    report: Annotated[Path | None, typer.Option(help="Also write each block's outcome to this JSON file.")] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail, and write no model, if a block is declined.")] = False,
-    weights: Annotated[
-        WeightChoice, typer.Option(help="How the experts' weights are stored; auto is lossless.")
-    ] = "auto",
-    compute: Annotated[Compute, typer.Option(help="The experts' arithmetic; bf16 and int8 are lossy.")] = "fp32",
-    portable: Annotated[
-        bool, typer.Option("--portable", help="Keep plain weights, which run faster without the kernel library.")
-    ] = False,
+    report: options.ReportFile = None,
+    strict: options.Strict = False,
+    weights: options.Weights = "auto",
+    compute: options.Arithmetic = "fp32",
+    portable: options.Portable = False,
+    ties: options.TieRule = "keep",
+    freeze_inputs: options.FreezeInputs = False,
 ) -> None:
     """Fuse the MoE blocks of a model. This is the default command.
 
@@ -41,15 +38,19 @@ def fuse(
         moe-fuse model.onnx -o small.onnx --weights int8 --report report.json
     """
     with terminal.progress() as progress:
-        if report:
-            from moe_fuse.files import open_model
-
-            saving.check_destination(report, "--report", [*open_model(model).files, *filter(None, [output])])
+        summary.check_report_file(report, model, output)
         result = moe_fuse.fuse(
-            model, output, weights=weights, compute=compute, portable=portable, strict=strict, progress=progress
+            model,
+            output,
+            weights=weights,
+            compute=compute,
+            portable=portable,
+            strict=strict,
+            ties=ties,
+            freeze_inputs=freeze_inputs,
+            progress=progress,
         )
-    if report:
-        saving.save_text(report, json.dumps(result, indent=2) + "\n")
+    summary.save_report(report, result)
     summary.say_report(result)
     if result["output"] is None:
         _refuse(model, result, strict)
@@ -66,7 +67,7 @@ def _refuse(model: Path, result: "Report", strict: bool) -> None:
         )
         raise typer.Exit(CHECK_FAILED)
     if result["already_fused"]:
-        say(f"{model} is already fused; no model was written. To change its options, fuse the original again.")
+        say(f"{model} is already fused; no model was written. `moe-fuse convert` changes its storage.")
     elif declined:
         say("Nothing was fused: every block was declined for the reason above. No model was written.")
     else:
@@ -75,15 +76,21 @@ def _refuse(model: Path, result: "Report", strict: bool) -> None:
 
 
 def _say_next_steps(model: Path, output: Path) -> None:
-    from moe_fuse.files import open_model
+    from moe_fuse.remarks import computes_in_bfloat16
 
-    say(f"Wrote {' and '.join(str(output.with_name(file.name)) for file in open_model(output).files)}")
+    written = summary.say_written(output)
     say()
-    say("It runs on a stock onnxruntime (1.27 or newer), and is fast with the kernels:")
-    say("    import moe_fuse, onnxruntime", "cyan")
-    say("    options = onnxruntime.SessionOptions()", "cyan")
-    say("    options.register_custom_ops_library(str(moe_fuse.library_path()))", "cyan")
-    say(f"    session = onnxruntime.InferenceSession({str(output)!r}, options)", "cyan")
+    if computes_in_bfloat16(written.proto):
+        say(
+            "It computes in bfloat16, as the original does, so onnxruntime's CPU provider cannot load it, with the "
+            "kernels or without. The check, diff and bench run a float32 copy. For a CPU, fuse a float32 export."
+        )
+    else:
+        say("It runs on a stock onnxruntime, and is fast with the kernels:")
+        say("    import moe_fuse, onnxruntime", "cyan")
+        say("    options = onnxruntime.SessionOptions()", "cyan")
+        say("    options.register_custom_ops_library(str(moe_fuse.library_path()))", "cyan")
+        say(f"    session = onnxruntime.InferenceSession({str(output)!r}, options)", "cyan")
     say()
     say("Next, compare it with the original, time it, or take it to an Ascend NPU:")
     say(f"    {command_line('diff', model, output)}", "cyan")

@@ -2,11 +2,11 @@
 
 import moe_fuse
 from moe_fuse.cli import summary, terminal
-from moe_fuse.cli.options import AsJson, Model
+from moe_fuse.cli.options import AsJson, FreezeInputs, Model, TieRule
 from moe_fuse.cli.terminal import command_line, say
 
 
-def inspect(model: Model, as_json: AsJson = False) -> None:
+def inspect(model: Model, as_json: AsJson = False, ties: TieRule = "keep", freeze_inputs: FreezeInputs = False) -> None:
     """List a model's MoE blocks, and why any would be declined.
 
     It reads the graph only: it runs no numeric check and writes nothing.
@@ -16,7 +16,7 @@ def inspect(model: Model, as_json: AsJson = False) -> None:
         moe-fuse inspect model.onnx
     """
     with terminal.progress() as progress:
-        report = moe_fuse.inspect(model, progress=progress)
+        report = moe_fuse.inspect(model, ties=ties, freeze_inputs=freeze_inputs, progress=progress)
     if as_json:
         terminal.say_json(report)
         return
@@ -30,7 +30,8 @@ def inspect(model: Model, as_json: AsJson = False) -> None:
             return
     summary.say_blocks(report["blocks"])
     if fusable := summary.count_fused(report):
-        say(f"{fusable} of {len(report['blocks'])} MoE blocks can be fused. Next: {command_line(model)}")
+        consents = [*(["--ties", ties] if ties != "keep" else []), *(["--freeze-inputs"] if freeze_inputs else [])]
+        say(f"{fusable} of {len(report['blocks'])} MoE blocks can be fused. Next: {command_line(model, *consents)}")
     elif report["blocks"]:
         say("No block can be fused.")
     else:

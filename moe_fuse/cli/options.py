@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from moe_fuse.choices import Compute, Ties, WeightChoice
+
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file, or a folder that holds one.")]
 Original = Annotated[Path, typer.Argument(metavar="ORIGINAL", help="The model as it was exported.")]
 Fused = Annotated[Path, typer.Argument(metavar="FUSED", help="The file that moe-fuse made from it.")]
@@ -13,6 +15,17 @@ Tolerance = Annotated[
     typer.Option(help="The relative L2 error allowed for each token.", show_default="1e-4, or 1e-2 in 16 bits"),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+ReportFile = Annotated[Path | None, typer.Option(help="Also write each block's outcome to this JSON file.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Fail, and write no model, if a block is declined.")]
+Weights = Annotated[WeightChoice, typer.Option(help="How the experts' weights are stored; auto is lossless.")]
+Arithmetic = Annotated[Compute, typer.Option(help="The experts' arithmetic; bf16 and int8 are lossy.")]
+Portable = Annotated[
+    bool, typer.Option("--portable", help="Keep plain weights, which run faster without the kernel library.")
+]
+TieRule = Annotated[Ties, typer.Option(help="With lower, an exact tie between experts may go to the lower id.")]
+FreezeInputs = Annotated[
+    bool, typer.Option("--freeze-inputs", help="Turn the initializers that are also inputs into constants.")
+]
 
 CHECK_FAILED = 1
 NOTHING_FUSED = 3

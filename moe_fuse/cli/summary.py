@@ -1,6 +1,8 @@
-"""The blocks of a report, for the terminal."""
+"""A report, for the terminal and for `--report`."""
 
 import itertools
+import json
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
@@ -9,16 +11,41 @@ from moe_fuse.cli.terminal import say, say_table
 from moe_fuse.compare.wording import expert_count, stored_weights
 
 if TYPE_CHECKING:
+    from moe_fuse.files import ModelFile
     from moe_fuse.report import BlockReport, Report
 
 
-def say_report(report: "Report") -> None:
+def check_report_file(path: Path | None, model: Path, output: Path | None) -> None:
+    if path:
+        from moe_fuse.files import check_destination, open_model
+
+        check_destination(path, "--report", [*open_model(model).files, *filter(None, [output])])
+
+
+def save_report(path: Path | None, report: "Report") -> None:
+    if path:
+        from moe_fuse.files import save_text
+
+        save_text(path, json.dumps(report, indent=2) + "\n")
+
+
+def say_written(output: Path) -> "ModelFile":
+    from moe_fuse.files import open_model
+
+    written = open_model(output)
+    say(f"Wrote {' and '.join(str(written.path.with_name(file.name)) for file in written.files)}")
+    return written
+
+
+def say_report(report: "Report", verb: str = "Fused") -> None:
     say_blocks(report["blocks"])
+    for note in report.get("notes", []):
+        say(f"Note: {note}.", "yellow")
     if "after" in report:
         before, after = report["before"], report["after"]
         nodes = f"{before['nodes']:,} -> {after['nodes']:,} nodes"
         size = f"{decimal(before['bytes'])} -> {decimal(after['bytes'])}"
-        say(f"Fused {count_fused(report)} of {len(report['blocks'])} MoE blocks: {nodes}, {size}.", "bold green")
+        say(f"{verb} {count_fused(report)} of {len(report['blocks'])} MoE blocks: {nodes}, {size}.", "bold green")
 
 
 def say_blocks(blocks: list["BlockReport"]) -> None:

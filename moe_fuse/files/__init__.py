@@ -2,7 +2,7 @@
 
 from moe_fuse.files.compatibility import runnable
 from moe_fuse.files.folders import StagedFolder, staged_folder
-from moe_fuse.files.reader import ModelFile, open_model
+from moe_fuse.files.reader import ModelFile, copy_model, open_model
 from moe_fuse.files.staging import check_destination, save_text
 from moe_fuse.files.writer import ModelWriter
 from moe_fuse.graph import walk as walk
@@ -12,6 +12,7 @@ __all__ = [
     "ModelWriter",
     "StagedFolder",
     "check_destination",
+    "copy_model",
     "open_model",
     "runnable",
     "save_text",

@@ -12,12 +12,13 @@ from moe_fuse.errors import MoeFuseError
 from moe_fuse.files import formats
 from moe_fuse.files.tensors import Extent
 
+_SHARED_STORE = ".huggingface-shared-blobs"  # marks the blobs that the repositories of a cache share
+
 
 class DataFiles:
     def __init__(self, model: Path, ends: dict[str, int]) -> None:
         """`ends` gives, for each location, the number of bytes that the model expects there."""
-        # Hugging Face's cache links the model and its data into another folder, so that one is allowed too.
-        folders = (model.parent.resolve(), model.resolve().parent)
+        folders = _data_folders(model) if ends else []
         self.paths = {location: _checked(model, folders, location, end) for location, end in ends.items()}
         self._maps: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
         _allow_open_files(len(self.paths))
@@ -36,7 +37,17 @@ class DataFiles:
         return np.asarray(whole)[extent.offset : extent.offset + extent.length]
 
 
-def _checked(model: Path, folders: tuple[Path, ...], location: str, end: int) -> Path:
+def _data_folders(model: Path) -> list[Path]:
+    """Where a link may lead: the model's folder, that of its target, and the stores of Hugging Face's cache."""
+    folders = [model.parent.resolve(), model.resolve().parent]
+    for snapshots in folders[0].parents:
+        if snapshots.name == "snapshots" and "--" in snapshots.parent.name:
+            shared = snapshots.parents[1] / "blobs"
+            folders += [snapshots.with_name("blobs"), *([shared] if (shared / _SHARED_STORE).is_file() else [])]
+    return [Path(os.path.realpath(folder)) for folder in folders]
+
+
+def _checked(model: Path, folders: list[Path], location: str, end: int) -> Path:
     advice = "save the model again with its data beside it"
     if Path(location).is_absolute():
         raise MoeFuseError(f"{model} names its data by the absolute path {location!r}; {advice}")
@@ -44,6 +55,8 @@ def _checked(model: Path, folders: tuple[Path, ...], location: str, end: int) ->
     target = Path(os.path.realpath(path))
     if os.pardir in Path(os.path.normpath(location)).parts or not any(map(target.is_relative_to, folders)):
         raise MoeFuseError(f"the data file {location!r} lies outside the folder of {model}; {advice}")
+    if target.is_symlink():
+        raise MoeFuseError(f"the data file {location!r} is a link that leads back to itself; {advice}")
     if not target.is_file():
         raise MoeFuseError(f"the data file {location!r} is missing; copy or download it into the folder of {model}")
     formats.refuse_lfs_pointer(path)

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from moe_fuse.errors import MoeFuseError
+from moe_fuse.files.formats import as_path
 from moe_fuse.files.staging import DIGEST_DIGITS, is_among, locked, made, real, replace_file, sync, writing
 
 RECORD = ".moe-fuse.sha256"
@@ -26,7 +27,7 @@ def staged_folder(folder: Path, protected: Sequence[Path] = ()) -> Iterator["Sta
 
     `protected` are the command's inputs, which are never removed or replaced, even if we wrote them.
     """
-    target = real(folder)
+    target = real(as_path(folder))
     hidden = target / _HIDDEN
     with writing(folder, "folder with -o"):
         if target.exists() and not target.is_dir():

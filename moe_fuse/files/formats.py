@@ -1,5 +1,7 @@
 """Tells what a path holds when it is not an ONNX model, and what to do about it."""
 
+import contextlib
+import os
 import re
 from pathlib import Path
 
@@ -20,6 +22,16 @@ _SIGNATURES = {
     rb".{4}ORTM": "is in onnxruntime's .ort format; name the .onnx file that it was converted from",
     rb"(?i:\s*<(!doctype|html))": "is a web page, not a model; download the file itself, by its raw link",
 }
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    """Refuses what can name no file."""
+    if not isinstance(path, str | os.PathLike):
+        raise MoeFuseError(f"expected a path, not a {type(path).__name__}; moe_fuse.fuse_model takes a model in memory")
+    with contextlib.suppress(UnicodeEncodeError):
+        if b"\0" not in os.fsencode(path):
+            return Path(path)
+    raise MoeFuseError(f"{os.fspath(path)!r} is not a valid path")
 
 
 def model_in(folder: Path) -> Path:

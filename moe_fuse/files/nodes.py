@@ -8,21 +8,28 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, defs
 
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.graph import walk
+from moe_fuse.graph.facts import opset_of
+from moe_fuse.operators.definitions import DOMAIN, VERSION, operator_of
 
 _ADVICE = "the model is damaged, so export or download it again"
 
 
 def check(model: ModelProto) -> None:
-    """Refuses names that are not text, and attributes that are not of their operator's type."""
+    """Refuses names that are not text, and attributes that do not fit their operator."""
     _check_text(entry.domain for entry in model.opset_import)
-    opset = max((entry.version for entry in model.opset_import if entry.domain in walk.STANDARD_DOMAINS), default=0)
-    opset = min(max(opset, 0), defs.onnx_opset_version())
+    _check_text(entry.key for entry in model.metadata_props)
+    _check_text(tensor.name for tensor, _ in walk.tensors(model))
+    opset = min(max(opset_of(model), 0), defs.onnx_opset_version())
+    if any(entry.domain == DOMAIN and entry.version > VERSION for entry in model.opset_import):
+        raise MoeFuseError("the model was fused by a newer release of moe-fuse; upgrade moe-fuse")
     for scope in walk.scopes(model):
         _check_text(_declared_names(scope))
         for node in scope.node:
-            _check_text([node.name, node.op_type, node.domain, *node.input, *node.output])
+            _check_text([node.name, node.op_type, node.domain, node.overload, *node.input, *node.output])
             for attribute in node.attribute:
                 _check_attribute(node, attribute, opset)
+            if node.domain == DOMAIN:
+                _check_fused(node)
 
 
 def number_repeated_names(model: ModelProto) -> None:
@@ -38,11 +45,25 @@ def number_repeated_names(model: ModelProto) -> None:
 
 
 def _declared_names(scope: walk.Scope) -> list[str]:
-    if not isinstance(scope, GraphProto):
-        return [scope.name, scope.domain, *scope.input, *scope.output]
-    values = [*scope.input, *scope.output, *scope.value_info]
+    values = list(scope.value_info)
+    if isinstance(scope, GraphProto):
+        names = [scope.name]
+        values += [*scope.input, *scope.output]
+    else:
+        names = [scope.name, scope.domain, scope.overload, *scope.input, *scope.output, *scope.attribute]
+        names += [*(entry.domain for entry in scope.opset_import), *(default.name for default in scope.attribute_proto)]
     sizes = (dim.dim_param for value in values for dim in value.type.tensor_type.shape.dim)
-    return [*(value.name for value in values), *(tensor.name for tensor in scope.initializer), *sizes]
+    return [*names, *(value.name for value in values), *sizes]
+
+
+def _check_fused(node: NodeProto) -> None:
+    operator = operator_of(node)
+    try:
+        sound = operator and operator.from_node(node) and node.input and len(node.output) <= len(operator.outputs)
+    except (TypeError, ValueError):
+        sound = False
+    if not sound:
+        raise MoeFuseError(f"node {node.name or node.op_type!r} is not a valid operator of {DOMAIN}; {_ADVICE}")
 
 
 def _check_text(names: Iterable[str | bytes]) -> None:
@@ -52,7 +73,7 @@ def _check_text(names: Iterable[str | bytes]) -> None:
 
 
 def _check_attribute(node: NodeProto, attribute: AttributeProto, opset: int) -> None:
-    _check_text([attribute.name])
+    _check_text([attribute.name, attribute.ref_attr_name])
     types = _attribute_types(node.op_type, opset) if node.domain in walk.STANDARD_DOMAINS else {}
     lacks_tensor = attribute.type == AttributeProto.TENSOR and not (attribute.HasField("t") or attribute.ref_attr_name)
     if lacks_tensor or types.get(attribute.name, attribute.type) != attribute.type:

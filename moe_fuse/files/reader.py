@@ -1,5 +1,6 @@
 """Opens a model without loading its external data, or says why it cannot be used."""
 
+import copy
 import os
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -23,15 +24,18 @@ class ModelFile:
     path: Path
     proto: onnx.ModelProto = field(repr=False)
     data: DataFiles
+    on_disk: bool = True
 
     @property
     def files(self) -> list[Path]:
         """The model and its data files."""
-        return [self.path, *dict.fromkeys(self.data.paths.values())]
+        return [self.path, *dict.fromkeys(self.data.paths.values())] if self.on_disk else []
 
     @property
     def size(self) -> int:
-        """The bytes on disk, data included."""
+        """The bytes on disk, data included; for a model in memory, those of its tensors."""
+        if not self.on_disk:
+            return sum(tensors.byte_size(tensor) for tensor, _ in walk.tensors(self.proto))
         return sum(path.stat().st_size for path in self.files)
 
     def raw(self, tensor: TensorProto) -> Array:
@@ -51,7 +55,7 @@ class ModelFile:
 
 def open_model(path: str | os.PathLike[str]) -> ModelFile:
     """Opens an .onnx file, or the one that a folder holds."""
-    path = Path(path)
+    path = formats.as_path(path)
     try:
         return _open(formats.model_in(path) if path.is_dir() else path)
     except OSError as error:
@@ -60,18 +64,35 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
         ) from error
 
 
-def _open(path: Path) -> ModelFile:
-    proto = _parse(path)
+def copy_model(proto: onnx.ModelProto) -> ModelFile:
+    """A validated copy of a model in memory."""
+    if not proto.HasField("graph") or not proto.opset_import:
+        raise MoeFuseError("the model lacks a graph or an opset")
+    proto, path = copy.deepcopy(proto), Path("the model")
+    if external := _validate(proto):
+        raise MoeFuseError(
+            f"tensor {external[0].name!r} is in a data file, and a model in memory has no folder; "
+            "load the model with its external data, or give its path to moe_fuse.fuse"
+        )
+    return ModelFile(path, proto, DataFiles(path, {}), on_disk=False)
+
+
+def _validate(proto: onnx.ModelProto) -> list[TensorProto]:
+    """Returns the external tensors."""
     nodes.check(proto)
     nodes.number_repeated_names(proto)
-    external = []
-    ends: dict[str, int] = defaultdict(int)
-    for tensor, _ in walk.tensors(proto):
+    stored = [tensor for tensor, _ in walk.tensors(proto)]
+    for tensor in stored:
         tensors.check_size(tensor)
-        if tensors.is_external(tensor):
-            external.append(tensor)
-            location, offset, length = tensors.extent_of(tensor)
-            ends[location] = max(ends[location], offset + length)
+    return list(filter(tensors.is_external, stored))
+
+
+def _open(path: Path) -> ModelFile:
+    proto = _parse(path)
+    external = _validate(proto)
+    ends: dict[str, int] = defaultdict(int)
+    for location, offset, length in map(tensors.extent_of, external):
+        ends[location] = max(ends[location], offset + length)
     model = ModelFile(path, proto, DataFiles(path, ends))
     for tensor in external:
         if tensors.byte_size(tensor) < tensors.SMALL_BYTES:
@@ -80,6 +101,8 @@ def _open(path: Path) -> ModelFile:
 
 
 def _parse(path: Path) -> onnx.ModelProto:
+    if path.is_symlink() and not path.exists():
+        raise MoeFuseError(f"{path} is a link that leads to no file; check the path")
     if not path.exists():
         raise MoeFuseError(f"{path} does not exist; check the path")
     if not path.is_file():

@@ -10,6 +10,7 @@ import filecmp
 import itertools
 import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from moe_fuse.files import formats
 from moe_fuse.graph import walk
 
 DIGEST_DIGITS = 16  # in a name that follows from content
+_LONGEST_STEM = 200  # bytes, of the 255 that a name may have
 _MODEL_SUFFIXES = (".onnx", ".data", ".onnx_data", ".om", ".npz")
 
 
@@ -128,6 +130,13 @@ def _is_stream(path: Path) -> bool:
     return path.exists() and not path.is_file()
 
 
+def _stem_for(name: str) -> str:
+    """Starts the names of a model's other files, which must be UTF-8 and have room for a suffix."""
+    raw = os.fsencode(name)
+    stem = raw[:_LONGEST_STEM].decode(errors="ignore")
+    return stem if stem.encode() == raw else f"{stem}-{zlib.crc32(raw):08x}"
+
+
 class StagedModel:
     """Replaces a model and its data file together, so that a crash at any moment leaves one whole version.
 
@@ -141,8 +150,7 @@ class StagedModel:
         self._path = folder / path.name
         if self._path.exists() and not self._path.is_file():
             raise MoeFuseError(f"the output {path} is a folder or a device; name a file, such as model.fused.onnx")
-        # A model can only name its data in UTF-8.
-        self._stem = os.fsencode(path.name).decode(errors="replace")
+        self._stem = _stem_for(path.name)
         hidden = [folder / f".{self._stem}.{suffix}" for suffix in ("data.partial", "partial", "journal")]
         self.data_path, self._model_path, self._journal = hidden
         self._protected = protected

@@ -79,7 +79,8 @@ def extent_of(tensor: TensorProto) -> Extent:
     if not isinstance(location, str) or not location or "\0" in location:
         raise damaged(tensor, f"has the invalid data location {location!r}")
     try:
-        extent = Extent(location, int(entries.get("offset", 0)), int(entries.get("length", byte_size(tensor))))
+        # To onnxruntime a length of 0 means the tensor's size, as no length does.
+        extent = Extent(location, int(entries.get("offset", 0)), int(entries.get("length", 0)) or byte_size(tensor))
     except ValueError:
         raise damaged(tensor, "has a data offset or length that is not a number") from None
     if extent.offset < 0:

@@ -5,7 +5,6 @@ import hashlib
 import os
 import zlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -34,7 +33,7 @@ class ModelWriter:
 
     def __init__(self, path: str | os.PathLike[str], source: ModelFile, *, external: bool = False) -> None:
         """With `external`, even a small model gets a data file."""
-        self.path = Path(path)
+        self.path = formats.as_path(path)
         self._source = source
         self._external = external
         self._end = 0
@@ -68,6 +67,13 @@ class ModelWriter:
         with writing(self.path):
             self._write(part.ravel().view(np.uint8), tensors.extent_of(tensor).offset + index * part.nbytes)
 
+    def store(self, name: str, values: Array) -> TensorProto:
+        """Reserves a tensor and fills it at once."""
+        tensor = self.reserve(name, values.dtype, values.shape)
+        with writing(self.path):
+            self._write(values.ravel().view(np.uint8), tensors.extent_of(tensor).offset)
+        return tensor
+
     def array(self, tensor: TensorProto) -> Array:
         """The values of a reserved or a source tensor, read-only and mapped."""
         with writing(self.path):
@@ -79,6 +85,13 @@ class ModelWriter:
         """Gives up the most recently reserved tensors. Their arrays must not be read again."""
         self._end = min((tensors.extent_of(tensor).offset for tensor in reserved), default=self._end)
         self._checksums = {offset: value for offset, value in self._checksums.items() if offset < self._end}
+
+    def embed(self, proto: onnx.ModelProto) -> None:
+        """Moves the reserved tensors into `proto`, for a model that stays in memory."""
+        with writing(self.path):
+            for tensor, _ in walk.tensors(proto):
+                if self._is_reserved(tensor):
+                    tensors.set_inline(tensor, self._raw(tensor))
 
     def publish(self, proto: onnx.ModelProto) -> int:
         """Writes the model with all its tensors, and returns its bytes on disk. `proto` is edited to match the file."""

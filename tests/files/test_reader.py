@@ -1,3 +1,5 @@
+import itertools
+import os
 import random
 import resource
 import shutil
@@ -11,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.files import open_model
 from moe_fuse.graph import walk
-from tests.files.samples import DATA, copy, edit, sample, save_external, set_entry
+from tests.files.samples import DATA, copy, edit, run, sample, save_external, set_entry
 
 
 def refusal(path):
@@ -186,3 +188,46 @@ def test_corrupted_bytes_give_a_model_or_a_refusal(source, output):
         except MoeFuseError:
             refused += 1
     assert 0 < refused < 400
+
+
+@pytest.mark.parametrize("shared", [(), (DATA,), ("model.onnx",), ("model.onnx", DATA)])
+def test_a_hub_cache_opens_whichever_blobs_are_shared(source, output, tmp_path, shared):
+    hub = tmp_path / "hub"
+    snapshot = hub / "models--a--b" / "snapshots" / "0" / "onnx"
+    for number, name in enumerate(["model.onnx", DATA]):
+        places = [snapshot / name, hub / "models--a--b" / "blobs" / name, hub / "blobs" / f"0{number}" / name]
+        places = places[: 3 if name in shared else 2]
+        for place in places:
+            place.parent.mkdir(parents=True, exist_ok=True)
+        for link, target in itertools.pairwise(places):
+            link.symlink_to(os.path.relpath(target, link.parent))
+        source.with_name(name).rename(places[-1])
+    (hub / "blobs").mkdir(exist_ok=True)
+    (hub / "blobs" / ".huggingface-shared-blobs").touch()
+    copy(snapshot.parent, output)
+    np.testing.assert_array_equal(run(output), run(sample()))
+
+    (snapshot / DATA).resolve().rename(hub / "token")
+    (snapshot / DATA).unlink()
+    (snapshot / DATA).symlink_to(hub / "token")
+    assert "outside the folder" in refusal(snapshot)
+
+
+def test_a_length_of_zero_means_the_tensors_size(source, output):
+    edit(source, lambda tensor: set_entry(tensor, "length", 0))
+    copy(source, output)
+    np.testing.assert_array_equal(run(output), run(sample()))
+
+
+@pytest.mark.parametrize("name", ["model.onnx", DATA])
+def test_a_loop_of_links_is_named(source, name):
+    source.with_name(name).unlink()
+    source.with_name(name).symlink_to(name)
+    assert "is a link that leads" in refusal(source)
+
+
+@pytest.mark.parametrize("name", ["\udcff.onnx", "n" * 250 + ".onnx", "专" * 80, "a\nb"], ids=range(4))
+def test_any_file_name_can_be_the_output(source, output, name):
+    for _ in range(2):
+        copy(source, output.with_name(name))
+    assert len(open_model(output.with_name(name)).files) == len(list(output.parent.iterdir())) == 2

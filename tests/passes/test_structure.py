@@ -143,7 +143,7 @@ def test_an_old_opset_is_declined(tmp_path):
         "Mul", sketch.product(sketch.op("Unsqueeze", "x", axes=[1, 2])), sketch.op("Unsqueeze", mix, axes=[2, 3])
     )
     report, _ = fuse(sketch.model(sketch.op("ReduceSum", weighted, axes=[1, 2], keepdims=0)), tmp_path)
-    assert "opset 13 or later" in report["blocks"][0]["reason"]
+    assert "opset 11 or later" in report["blocks"][0]["reason"]
 
 
 @pytest.mark.parametrize(

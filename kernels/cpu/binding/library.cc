@@ -9,6 +9,7 @@ namespace moe_fuse {
 namespace {
 
 constexpr const char* kDomain = "moe_fuse";
+constexpr const char* kRegisteredKey = "moe_fuse.registered";
 constexpr int kOldestVersion = 1, kNewestVersion = 2;
 // Older releases crash when they infer the shapes of a node that leaves out an optional input.
 constexpr std::pair kFirstToInferShapes = {1, 24};
@@ -137,7 +138,12 @@ extern "C" [[gnu::visibility("default")]] ort::Status* RegisterCustomOps(ort::Se
   const ort::Api api{table};
   return Guarded(api, kDomain, [&] {
     static ort::Domain* const domain = CreateDomain(api, base->GetVersionString());
+    // Options that hold the domain twice open no session.
+    int registered = 0;
+    Check(api, api.HasSessionConfigEntry(options, kRegisteredKey, &registered));
+    if (registered) return;
     Check(api, api.AddCustomOpDomain(options, domain));
+    Check(api, api.AddSessionConfigEntry(options, kRegisteredKey, "1"));
   });
 }
 

@@ -52,6 +52,8 @@ constexpr int kIntAttribute = 1;
   X(91, KernelContext_GetOutput, Status*, KernelContext*, size_t, const int64_t*, size_t, Value**)           \
   X(93, ReleaseStatus, void, Status*)                                                                        \
   X(99, ReleaseTensorTypeAndShapeInfo, void, TensorInfo*)                                                    \
+  X(130, AddSessionConfigEntry, Status*, SessionOptions*, const char*, const char*)                          \
+  X(237, HasSessionConfigEntry, Status*, const SessionOptions*, const char*, int*)                           \
   X(267, ShapeInferContext_GetInputCount, Status*, const ShapeInferContext*, size_t*)                        \
   X(268, ShapeInferContext_GetInputTypeShape, Status*, const ShapeInferContext*, size_t, TensorInfo**)       \
   X(269, ShapeInferContext_GetAttribute, Status*, const ShapeInferContext*, const char*, const OpAttr**)     \

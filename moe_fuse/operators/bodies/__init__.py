@@ -14,7 +14,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from moe_fuse.arrays import DType
+from moe_fuse.arrays import FLOAT32, DType
 from moe_fuse.graph import walk
 from moe_fuse.graph.edit import remove_where
 from moe_fuse.graph.facts import fed_inputs
@@ -52,11 +52,25 @@ def call(builder: Builder, op: Operator, **inputs: tuple[str, DType]) -> list[st
     The keys are names from `op.inputs`; absent optional inputs are left out.
     """
     types = {name: dtype for name, (_, dtype) in inputs.items()}
-    function = define(DOMAIN, op, builder.opset, types, lambda body: _BODIES[type(op)](body, op, types))
+    function = define(DOMAIN, op, builder.opset, types, lambda body: _body(body, op, types))
     builder.functions[function.name, function.overload] = function
     operands = [inputs[name][0] if name in inputs else "" for name in function.input]
     outputs = [builder.name(name) for name in op.outputs]
     return builder.node(function.name, operands, outputs, domain=DOMAIN, overload=function.overload, **_attributes(op))
+
+
+def _body(body: Builder, op: Operator, types: dict[str, DType]) -> list[str]:
+    """onnxslim deletes a function's unread inputs, which shifts the later ones. So those that are left out are read.
+
+    Each is the optional `axes` of a Slice of a constant 1, by which the result is multiplied. Optimisers remove it.
+    """
+    first, *others = _BODIES[type(op)](body, op, types)
+    if gaps := [name for name in op.inputs[: max(map(op.inputs.index, types))] if name not in types]:
+        one = body.constant([1.0])
+        for name in gaps:
+            one = body.op("Slice", one, [0], [1], name)
+        first = body.cast(body.op("Mul", body.cast(first, FLOAT32), one), types[op.inputs[0]])
+    return [first, *others]
 
 
 def define(
