@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from moe_fuse.compare.difference import diff
     from moe_fuse.compare.page import html_report
     from moe_fuse.fusion import fuse, fuse_model, inspect
+    from moe_fuse.generating.model import load
     from moe_fuse.runtime import library_path, session, session_options
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "html_report",
     "inspect",
     "library_path",
+    "load",
     "session",
     "session_options",
 ]
@@ -40,6 +42,7 @@ _HOMES = {
     "html_report": "compare.page",
     "inspect": "fusion",
     "library_path": "runtime",
+    "load": "generating.model",
     "session": "runtime",
     "session_options": "runtime",
 }

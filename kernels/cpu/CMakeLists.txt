@@ -18,7 +18,8 @@ add_compile_options(-Wall -Wextra -ffp-contract=off)
 
 # The kernels, which know nothing of onnxruntime.
 add_library(moe_fuse_core STATIC
-  core/combine.cc core/grouped_matmul.cc core/level.cc core/node.cc core/routing.cc core/tensor.cc)
+  core/attention.cc core/combine.cc core/dense_gather.cc core/dense_matmul.cc core/grouped_matmul.cc
+  core/level.cc core/node.cc core/routing.cc core/tensor.cc)
 target_include_directories(moe_fuse_core INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 
 # Only these files get instruction-set flags. core/level.cc picks among them at run time.

@@ -1,6 +1,6 @@
 """Changes the structure of a graph in place."""
 
-from collections.abc import Callable, Iterable, MutableSequence
+from collections.abc import Callable, Iterable, MutableSequence, Sequence
 from typing import TypeVar
 
 import onnx
@@ -59,3 +59,12 @@ def drop_uncalled_functions(model: ModelProto, domain: str | None = None) -> Non
     """Those of `domain`, or of any."""
     called = set(map(walk.function_key, walk.called_functions(model, model.graph)))
     remove_where(model.functions, lambda f: domain in (None, f.domain) and walk.function_key(f) not in called)
+
+
+def replace_nodes(graph: GraphProto, nodes: Sequence[NodeProto]) -> None:
+    """Adds `nodes` in place of those that write any of the same names, and drops what is then unused."""
+    written = {name for node in nodes for name in node.output if name}
+    set_nodes(graph, [*(node for node in graph.node if written.isdisjoint(node.output)), *nodes])
+    prune(graph)
+    live = {name for node in graph.node for name in (*node.input, *node.output)}
+    remove_where(graph.value_info, lambda value: value.name not in live)

@@ -102,8 +102,52 @@ class MoECombine(Operator):
     outputs = ("y",)
 
 
+@dataclass(frozen=True)
+class DenseMatmul(Operator):
+    inputs = ("x", "weights", "scales")
+    outputs = ("y",)
+    names = 32
+
+    in_features: int
+    out_features: int
+    bits: int = 0
+    block_size: int = 0
+    compute: Compute = "fp32"
+    dtype: str = "float32"  # of x and y, for turning the node back into a MatMul
+
+    def grouped(self) -> GroupedMatmul:
+        """The node of one expert that stores its weights in the same way."""
+        op = GroupedMatmul(self.in_features, self.out_features, weight_layout="panels")
+        return dataclasses.replace(op, bits=self.bits, block_size=self.block_size, compute=self.compute)
+
+
+@dataclass(frozen=True)
+class DenseGather(Operator):
+    inputs = ("ids", "weights", "scales")
+    outputs = ("y",)
+
+    rows: int
+    width: int
+    bits: int = 0
+    block_size: int = 0
+
+    def grouped(self) -> GroupedMatmul:
+        """The node of one expert that stores its weights in the same way."""
+        return DenseMatmul(self.width, self.rows, self.bits, self.block_size).grouped()
+
+
+@dataclass(frozen=True)
+class CachedAttention(Operator):
+    inputs = ("query", "key", "value", "past_keys", "past_values", "visible", "cos", "sin", "sinks")
+    outputs = ("y", "keys", "values")
+
+    scale: float = 1.0
+    window: int = 0
+
+
 OPERATORS: dict[str, type[Operator]] = {
-    operator.__name__: operator for operator in (MoERouter, MoEDispatch, GroupedMatmul, MoECombine)
+    operator.__name__: operator
+    for operator in (MoERouter, MoEDispatch, GroupedMatmul, MoECombine, DenseMatmul, DenseGather, CachedAttention)
 }
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moe_fuse.arrays import Array
-from moe_fuse.operators.definitions import GroupedMatmul, MoERouter
+from moe_fuse.operators.definitions import CachedAttention, GroupedMatmul, MoERouter
 
 
 class Plan(NamedTuple):
@@ -122,3 +122,38 @@ def grouped_matmul(
 def combine(rows: Array, inverse: Array, mix: Array | None = None) -> Array:
     picked = rows[inverse].astype(np.float64)
     return np.asarray((picked if mix is None else picked * mix[..., None]).sum(1), rows.dtype)
+
+
+def attention(
+    op: CachedAttention,
+    query: Array,
+    key: Array,
+    value: Array,
+    past_keys: Array,
+    past_values: Array,
+    visible: Array,
+    cos: Array | None = None,
+    sin: Array | None = None,
+    sinks: Array | None = None,
+) -> tuple[Array, Array, Array]:
+    """The result, in float64, and both caches."""
+    _, _, tokens, positions = visible.shape
+    past, group = positions - tokens, query.shape[2] // key.shape[2]
+
+    def rotate(x: Array) -> Array:
+        if cos is None or sin is None:
+            return x
+        low, high = np.split(x, 2, -1)
+        return np.asarray(x * cos[:, :, None] + np.concatenate([-high, low], -1) * sin[:, :, None])
+
+    keys, values = (
+        np.concatenate([cache[:, :, :past], new.swapaxes(1, 2).astype(cache.dtype), cache[:, :, positions:]], 2)
+        for cache, new in ((past_keys, rotate(key)), (past_values, value))
+    )
+    seen_keys, seen_values = (cache[:, :, :positions].repeat(group, 1).astype(np.float64) for cache in (keys, values))
+    if op.window:
+        visible = visible & (np.arange(positions) > np.arange(past, positions)[:, None] - op.window)
+    scores = np.where(visible, rotate(query).swapaxes(1, 2) @ seen_keys.swapaxes(2, 3) * op.scale, -np.inf)
+    sink = np.finfo(np.float64).min if sinks is None else sinks[:, None, None]
+    weights = _softmax(np.concatenate([scores, np.broadcast_to(sink, (*scores.shape[:3], 1))], -1))[..., :-1]
+    return (weights @ seen_values).swapaxes(1, 2), keys, values

@@ -14,15 +14,25 @@ from moe_fuse.errors import MoeFuseError
 from moe_fuse.operators import layouts
 from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import Compute, GroupedMatmul, WeightChoice
-from moe_fuse.operators.quantise import BLOCK_SIZES, SCALE_TYPE, Quantised, quantise
+from moe_fuse.quantisation.formats import FORMATS, SCALE_TYPE, Quantised
+from moe_fuse.quantisation.rounding import quantise
 
-__all__ = ["Matrix", "Packed", "Quantised", "Storage", "check_choices", "choose_storage", "emit_unpack", "unpack"]
+__all__ = [
+    "Matrix",
+    "Packed",
+    "Quantised",
+    "Storage",
+    "check_choices",
+    "choose_storage",
+    "emit_unpack",
+    "read_back",
+    "unpack",
+]
 
 Matrix = Array | Quantised  # one expert's plain [N,K], gate rows first
 
 _FP32, _FP16, _BF16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 _FLOATS: dict[str, DType] = {"fp32": _FP32, "fp16": _FP16, "bf16": _BF16}
-_BITS = {"int8": 8, "int4": 4}
 # The weights that each lossy arithmetic multiplies. `auto` means the first.
 _OPERANDS: dict[Compute, tuple[WeightChoice, ...]] = {"bf16": ("bf16",), "int8": ("int8", "int4")}
 
@@ -41,6 +51,10 @@ class Storage:
     lossy: bool  # the weights or the arithmetic lose precision
     dtype: DType  # of the weights, or of their scales when they are quantised
     keeps_codes: bool = False  # the matrices arrive quantised and are only rearranged
+
+    def with_outputs(self, count: int) -> "Storage":
+        """For a slab of the matrix. Slabs of whole pairs of panels pack to consecutive parts of the result."""
+        return replace(self, op=replace(self.op, out_features=count))
 
     def pack(self, matrix: Matrix) -> Packed:
         op = self.op
@@ -63,8 +77,8 @@ class Storage:
 
 def check_choices(weights: WeightChoice, compute: Compute, portable: bool) -> None:
     """Refuses options that contradict each other."""
-    if portable and (weights in _BITS or compute != "fp32"):
-        option = f"--weights {weights}" if weights in _BITS else f"--compute {compute}"
+    if portable and (weights in FORMATS or compute != "fp32"):
+        option = f"--weights {weights}" if weights in FORMATS else f"--compute {compute}"
         raise MoeFuseError(f"--portable keeps plain floating-point weights, which rules out {option}; drop one of them")
     if compute in _OPERANDS and weights not in ("auto", *_OPERANDS[compute]):
         fitting = " or ".join(_OPERANDS[compute])
@@ -72,38 +86,48 @@ def check_choices(weights: WeightChoice, compute: Compute, portable: bool) -> No
 
 
 def choose_storage(
-    op: GroupedMatmul, matrices: Iterable[Matrix], weights: WeightChoice, compute: Compute, portable: bool
+    op: GroupedMatmul,
+    matrices: Iterable[Matrix],
+    weights: WeightChoice,
+    compute: Compute,
+    portable: bool,
+    bfloat16: bool = True,
 ) -> Storage:
-    """`matrices` yields the experts once, and is read only as far as the choice needs."""
+    """`matrices` yields the experts once, and is read only as far as the choice needs.
+
+    Without `bfloat16`, which opsets before 13 lack, that type is stored only when it is asked for by name.
+    """
     check_choices(weights, compute, portable)
     rest = iter(matrices)
     first = next(rest)
     experts = itertools.chain([first], rest)
     op = replace(op, weight_layout=layouts.PLAIN if portable else layouts.PANELS, bits=0, block_size=0, compute=compute)
 
-    if isinstance(first, Quantised) and not portable and (weights == "auto" or _BITS.get(weights, 0) >= first.bits):
-        if kept := _keep_quantised(op, first, experts):
+    room = FORMATS[weights].bits if weights in FORMATS else 0
+    if isinstance(first, Quantised) and not portable and (weights == "auto" or room >= first.bits):
+        if kept := _keep_quantised(op, first, experts, bfloat16):
             return kept
         # Experts that are quantised in different ways have only their values in common.
         if weights == "auto" and compute == "fp32":
             return Storage(op, False, _FP32)
     if weights == "auto" and compute in _OPERANDS:
         weights = _OPERANDS[compute][0]
-    if weights in _BITS:
-        return Storage(replace(op, bits=_BITS[weights], block_size=BLOCK_SIZES[_BITS[weights]]), True, SCALE_TYPE)
+    if narrow := FORMATS.get(weights):
+        op = replace(op, bits=narrow.bits, block_size=narrow.block_size)
+        return Storage(op, True, SCALE_TYPE if bfloat16 else _FP32)
     if weights in _FLOATS:
         return Storage(op, compute != "fp32" or not _all_fit(experts, _FLOATS[weights]), _FLOATS[weights])
     source = _values(first).dtype
-    if source == _FP32 and not portable and _all_fit(experts, _BF16):
+    if source == _FP32 and bfloat16 and not portable and _all_fit(experts, _BF16):
         return Storage(op, False, _BF16)
     return Storage(op, False, source) if source in _FLOATS.values() else Storage(op, True, _FP32)
 
 
-def _keep_quantised(op: GroupedMatmul, first: Quantised, experts: Iterable[Matrix]) -> Storage | None:
+def _keep_quantised(op: GroupedMatmul, first: Quantised, experts: Iterable[Matrix], bfloat16: bool) -> Storage | None:
     def scheme(matrix: Quantised) -> tuple[int, int, bool]:
         return matrix.bits, matrix.block_size, matrix.zero_points is None
 
-    scale_types = [_FP16, _BF16, _FP32]
+    scale_types = [_FP16, _BF16, _FP32] if bfloat16 else [_FP16, _FP32]
     for matrix in experts:
         if not isinstance(matrix, Quantised) or scheme(matrix) != scheme(first):
             return None
@@ -143,26 +167,31 @@ def _blocks(op: GroupedMatmul) -> int:
     return math.ceil(op.in_features / op.block_size)
 
 
-def unpack(op: GroupedMatmul, packed: Packed) -> Array:
-    """One expert's plain [N,K], in float32."""
+def read_back(op: GroupedMatmul, packed: Packed) -> Matrix:
+    """The inverse of `Storage.pack`: one expert's codes, or its values in the type that they are stored in."""
     weights, scales, zero_points = packed
     if op.weight_layout == layouts.PLAIN:
-        return weights.astype(np.float32)
+        return weights
     if scales is None:
-        return layouts.from_panels(op, weights, op.in_features).astype(np.float32)
+        return layouts.from_panels(op, weights, op.in_features)
     return Quantised(
         layouts.from_panels(op, layouts.split_nibbles(weights) if op.bits == 4 else weights, op.in_features),
         layouts.from_panels(op, scales, _blocks(op)).astype(np.float32),
         None if zero_points is None else layouts.from_panels(op, zero_points, _blocks(op)),
         op.bits,
         op.block_size,
-    ).values()
+    )
+
+
+def unpack(op: GroupedMatmul, packed: Packed) -> Array:
+    """One expert's plain [N,K], in float32."""
+    return _values(read_back(op, packed)).astype(np.float32)
 
 
 def emit_unpack(
     builder: Builder, op: GroupedMatmul, weights: tuple[str, DType], scales: str | None, zero_points: str | None
 ) -> str:
-    """`unpack` in standard nodes of opset 13 and up."""
+    """`unpack` in standard nodes of any opset."""
     name, dtype = weights
     values = name if dtype == _FP32 else builder.cast(name, _FP32)
     if op.weight_layout == layouts.PLAIN:

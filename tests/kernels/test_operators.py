@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from moe_fuse import runtime
-from tests.kernels import cases
+from tests.kernels import cases, model_cases
 from tests.kernels.drivers import host_levels
 from tests.kernels.sessions import open_case, run_case
 
@@ -19,7 +19,7 @@ def level(request, monkeypatch):
 def sound():
     rng = np.random.default_rng(0)
     large = [cases.large_output_case(rng, storage) for storage in [("bf16", "fp32", False), ("int8", "int8", False)]]
-    return cases.valid_cases(seed=0, repeats=4) + large
+    return cases.valid_cases(seed=0, repeats=4) + model_cases.random_cases(rng, repeats=4) + large
 
 
 def test_operators_agree_with_the_reference(level, sound):
@@ -29,7 +29,8 @@ def test_operators_agree_with_the_reference(level, sound):
 
 def test_the_bits_do_not_depend_on_the_threads(level):
     rng = np.random.default_rng(1)
-    for case in [*cases.random_cases(rng, 1), *(cases.every_height_case(rng, storage) for storage in cases.STORAGES)]:
+    heights = (cases.every_height_case(rng, storage) for storage in cases.STORAGES)
+    for case in [*cases.random_cases(rng, 1), *heights, *model_cases.random_cases(rng, 1)]:
         alone, *shared = ([part.tobytes() for part in run_case(case, open_case(case, n))] for n in (1, 2, 5))
         assert shared == [alone, alone], case
 

@@ -7,7 +7,7 @@ import pytest
 
 from moe_fuse.arrays import FLOAT_TYPES
 from moe_fuse.operators.definitions import MoERouter
-from tests.kernels import cases
+from tests.kernels import cases, model_cases
 from tests.kernels.cases import pick
 from tests.kernels.drivers import Driver, host_levels
 
@@ -67,7 +67,7 @@ def sanitised(tmp_path_factory):
 
 
 def test_sound_nodes(sanitised):
-    sound = cases.valid_cases(seed=1, repeats=1)
+    sound = cases.valid_cases(seed=1, repeats=1) + model_cases.random_cases(np.random.default_rng(1), repeats=1)
     sound.append(cases.large_output_case(np.random.default_rng(1), ("bf16", "fp32", False)))
     for level in sanitised.levels:
         sanitised.check(sound, level)
@@ -77,6 +77,7 @@ def test_damaged_nodes(sanitised):
     for seed, level in enumerate(sanitised.levels):
         rng = np.random.default_rng(seed)
         nodes = [damaged(rng, case) for case in cases.random_cases(rng, repeats=2) * 10]
+        nodes += [damaged(rng, case) for case in model_cases.random_cases(rng, repeats=1) * 8]
         ran = [pair for pair in zip(nodes, sanitised.run(nodes, level), strict=True) if not isinstance(pair[1], str)]
         assert 0.2 < len(ran) / len(nodes) < 0.8  # the damage reaches both the checks and the kernels behind them
         for node, outputs in ran:
@@ -90,5 +91,6 @@ def test_concurrent_runs_share_no_data(tmp_path):
     driver = Driver(tmp_path, host_levels()[-1:], "-Og -fsanitize=thread", launcher=("setarch", "-R"))
     rng = np.random.default_rng(2)
     nodes = [*cases.random_cases(rng, repeats=1), cases.every_height_case(rng, ("int8", "int8", False))]
+    nodes += model_cases.random_cases(rng, repeats=1)
     driver.check(nodes, driver.levels[0], threads=3, callers=2)
     np.testing.assert_equal(*(driver.run(nodes, driver.levels[0], threads) for threads in (1, 16)))

@@ -62,6 +62,12 @@ std::vector<Signature> Signatures() {
     all.push_back(
         {"GroupedMatmul", {x, kAny, kInt, kInt, kFloat, kFloat, kAny, Type::kUint8}, 3, {x}, InferGroupedMatmul, 64});
     all.push_back({"MoECombine", {x, kInt, kFloat}, 2, {x}, InferCombine});
+    all.push_back({"DenseMatmul", {x, kAny, kAny}, 2, {x}, InferDenseMatmul, 32});
+  }
+  all.push_back({"DenseGather", {Type::kInt64, kAny, kAny}, 2, {kFloat}, InferDenseGather});
+  for (const Type cache : {kFloat, Type::kFloat16}) {
+    const std::vector inputs = {kFloat, kFloat, kFloat, cache, cache, Type::kBool, kFloat, kFloat, kFloat};
+    all.push_back({"CachedAttention", inputs, 6, {kFloat, cache, cache}, InferAttention});
   }
   return all;
 }

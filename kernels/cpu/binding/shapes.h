@@ -46,6 +46,15 @@ class ShapeContext {
     return *symbols[axis] ? Size{-1, symbols[axis]} : UnknownSize();
   }
 
+  // None if the rank is unknown, which onnxruntime does not tell from a scalar.
+  std::vector<Size> InputSizes(size_t index) const {
+    size_t rank = 0;
+    if (const ort::TensorInfo* info = Input(index)) Check(api_, api_.GetDimensionsCount(info, &rank));
+    std::vector<Size> sizes;
+    for (size_t axis = 0; axis < rank; ++axis) sizes.push_back(InputSize(index, axis, rank));
+    return sizes;
+  }
+
   // A malformed attribute is left for the kernel to refuse.
   Size AttributeSize(const char* name, int64_t more = 0) const {
     const ort::OpAttr* attribute = nullptr;
@@ -113,6 +122,30 @@ inline void InferGroupedMatmul(const ShapeContext& node) {
 
 inline void InferCombine(const ShapeContext& node) {
   node.SetOutput(0, node.InputType(0), {node.InputSize(1, 0, 2), node.InputSize(0, 1, 2)});
+}
+
+inline void InferDenseMatmul(const ShapeContext& node) {
+  std::vector<Size> sizes = node.InputSizes(0);
+  if (sizes.empty()) return;
+  sizes.back() = node.AttributeSize("out_features");
+  node.SetOutput(0, node.InputType(0), sizes);
+}
+
+inline void InferDenseGather(const ShapeContext& node) {
+  std::vector<Size> sizes = node.InputSizes(0);
+  if (sizes.empty()) return;
+  sizes.push_back(node.AttributeSize("width"));
+  node.SetOutput(0, Type::kFloat32, sizes);
+}
+
+inline void InferAttention(const ShapeContext& node) {
+  constexpr size_t kQuery = 0, kValue = 2, kPastKeys = 3;
+  const auto size = [&](size_t input, size_t axis) { return node.InputSize(input, axis, 4); };
+  node.SetOutput(0, Type::kFloat32, {size(kQuery, 0), size(kQuery, 1), size(kQuery, 2), size(kValue, 3)});
+  for (const size_t past : {kPastKeys, kPastKeys + 1}) {
+    node.SetOutput(1 + past - kPastKeys, node.InputType(past),
+                   {size(past, 0), size(past, 1), UnknownSize(), size(past, 3)});
+  }
 }
 
 }  // namespace moe_fuse

@@ -48,30 +48,16 @@ Panels ViewPanels(const Tensor& tensor) {
   return {tensor.As<std::byte>(), tensor.type, tensor.shape[2] * kPanelWidth * tensor.shape[4] * SizeOf(tensor.type)};
 }
 
-// The shapes are those of docs/weight-layouts.md.
 void SetWeights(const Host& host, int64_t experts, MatmulJob& job) {
   const GroupedMatmul& op = job.op;
   const Tensor weights = host.Input(op.kWeights), scales = host.Input(op.kScales), zeros = host.Input(op.kZeroPoints);
-  const auto panels = [&](int64_t steps, int64_t depth) {
-    return Shape{experts, 2 * job.strips, steps, kPanelWidth, depth};
-  };
-  Require(op.bits || !(scales || zeros), "scales and zero_points need bits");
   if (op.weight_layout == Layout::kPlain) {
-    Require(!op.bits, "plain weights cannot be quantised");
+    Require(!op.bits && !scales && !zeros, "plain weights cannot be quantised");
     RequireFloatTensor("weights", weights, {experts, op.out_features * (op.gated ? 2 : 1), op.in_features});
     job.weights = {weights.As<std::byte>(), weights.type};
     return;
   }
-  if (op.bits) {
-    Require(op.bits == 4 || op.bits == 8, "bits is not 0, 4 or 8");
-    RequireExtent("block_size", op.block_size);
-    RequireTensor("weights", weights, Type::kUint8, panels(CeilDiv(op.in_features, 32 / op.bits), 4));
-    RequireFloatTensor("scales", scales, panels(CeilDiv(op.in_features, op.block_size), 1));
-    if (zeros) RequireTensor("zero_points", zeros, Type::kUint8, scales.shape);
-  } else {
-    const int64_t depth = weights.type == Type::kBfloat16 ? 2 : 1;
-    RequireFloatTensor("weights", weights, panels(CeilDiv(op.in_features, depth), depth));
-  }
+  RequirePanels({experts, job.strips, op.in_features, op.bits, op.block_size}, weights, scales, zeros);
   job.weights = ViewPanels(weights);
   job.scales = ViewPanels(scales);
   job.zero_points = ViewPanels(zeros);
@@ -123,6 +109,23 @@ void MultiplyBlocks(const Level& level, const MatmulJob& job, std::vector<RowBlo
 }
 
 }  // namespace
+
+void RequirePanels(const PanelFormat& format, const Tensor& weights, const Tensor& scales, const Tensor& zero_points) {
+  const auto panels = [&](int64_t inputs_per_step, int64_t depth) {
+    return Shape{format.experts, 2 * format.strips, CeilDiv(format.in_features, inputs_per_step), kPanelWidth, depth};
+  };
+  if (format.bits) {
+    Require(format.bits == 4 || format.bits == 8, "bits is not 0, 4 or 8");
+    RequireExtent("block_size", format.block_size);
+    RequireTensor("weights", weights, Type::kUint8, panels(32 / format.bits, 4));
+    RequireFloatTensor("scales", scales, panels(format.block_size, 1));
+    if (zero_points) RequireTensor("zero_points", zero_points, Type::kUint8, scales.shape);
+  } else {
+    Require(!scales && !zero_points, "scales and zero_points need bits");
+    const int64_t depth = weights.type == Type::kBfloat16 ? 2 : 1;
+    RequireFloatTensor("weights", weights, panels(depth, depth));
+  }
+}
 
 void GroupedMatmul::Run(const Level& level, Host& host) const {
   RequireExtent("in_features", in_features);

@@ -21,6 +21,13 @@ struct Panels {
   int64_t panel_bytes = 0;
 };
 
+// What decides the shapes of docs/weight-layouts.md.
+struct PanelFormat {
+  int64_t experts, strips, in_features, bits, block_size;
+};
+
+void RequirePanels(const PanelFormat& format, const Tensor& weights, const Tensor& scales, const Tensor& zero_points);
+
 // A checked GroupedMatmul. Optional inputs that were left out are null.
 struct MatmulJob {
   GroupedMatmul op;
@@ -56,12 +63,43 @@ struct CombineJob {
   int64_t width;
 };
 
+// The positions that a token sees: from `begin` up to `end`, but for those where `gaps`, if there is one, is 0.
+struct Sight {
+  int64_t begin, end;
+  const uint8_t* gaps;
+};
+
+// A checked CachedAttention. Optional inputs that were left out are null.
+struct AttentionJob {
+  const float *query, *key, *value, *cos, *sin, *sinks;
+  float scale;
+  int64_t batch, tokens, positions, heads, cached_heads, width, value_width;
+  Type cache_type = Type::kAny;
+  int64_t capacity = 0;  // the positions that the cache has room for
+  std::byte *keys = nullptr, *values = nullptr;
+  float* y = nullptr;
+  const Sight* sights = nullptr;  // for each token of the batch
+
+  // The heads of the query that share a cached one.
+  [[gnu::always_inline]] int64_t Group() const { return heads / cached_heads; }
+};
+
+// The floats that a segment of positions gives one query: its highest score, the total of the weights
+// exp(score - peak), and then the weighted sums of the values. They start as zeros.
+enum Partial { kPeak, kTotal, kSums };
+
 // simd/level.cc, compiled for one instruction set.
 struct Level {
   const char* name;
   void (*widen)(Type type, const std::byte* from, int64_t count, float* to);
   void (*multiply)(const MatmulJob& job, RowBlock& block);
   void (*combine)(const CombineJob& job, int64_t token);
+  // A `head` is a cached one, counted through the batch; a `cached_head` is counted within the token.
+  void (*extend_cache)(const AttentionJob& job, int64_t head);
+  int query_block;
+  void (*attend_block)(const AttentionJob& job, int64_t head, int64_t first_query);
+  void (*attend_segment)(const AttentionJob& job, int64_t token, int64_t cached_head, const Sight& part,
+                         float* partials);
 };
 
 // The levels that this CPU can run, best first.

@@ -44,6 +44,26 @@ class AttributeReader {
     Read("compute", op.compute, {"fp32", "bf16", "int8"});
   }
 
+  void Read(DenseMatmul& op) const {
+    Read("in_features", op.in_features);
+    Read("out_features", op.out_features);
+    Read("bits", op.bits);
+    Read("block_size", op.block_size);
+    Read("compute", op.compute, {"fp32", "bf16", "int8"});
+  }
+
+  void Read(DenseGather& op) const {
+    Read("rows", op.rows);
+    Read("width", op.width);
+    Read("bits", op.bits);
+    Read("block_size", op.block_size);
+  }
+
+  void Read(CachedAttention& op) const {
+    Read("scale", op.scale);
+    Read("window", op.window);
+  }
+
   void Read(Combine&) const {}
 
  private:
@@ -88,6 +108,9 @@ Node MakeNode(std::string_view operator_name, const FindAttribute& find, const L
   if (operator_name == "MoERouter") return Make<Router>(find, level);
   if (operator_name == "MoEDispatch") return Make<Dispatch>(find, level);
   if (operator_name == "GroupedMatmul") return Make<GroupedMatmul>(find, level);
+  if (operator_name == "DenseMatmul") return Make<DenseMatmul>(find, level);
+  if (operator_name == "DenseGather") return Make<DenseGather>(find, level);
+  if (operator_name == "CachedAttention") return Make<CachedAttention>(find, level);
   Require(operator_name == "MoECombine", "there is no such operator");
   return Make<Combine>(find, level);
 }

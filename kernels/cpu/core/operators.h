@@ -1,4 +1,4 @@
-// The four operators of docs/operators.md. Each struct holds one node's attributes.
+// The operators of docs/operators.md. Each struct holds one node's attributes.
 //
 // Run() keeps no state, so it may be called from many threads at once. It throws NodeError for a malformed node.
 #pragma once
@@ -65,6 +65,38 @@ struct GroupedMatmul {
   int64_t bits = 0;
   int64_t block_size = 0;
   Compute compute = Compute::kFp32;
+
+  void Run(const Level& level, Host& host) const;
+};
+
+struct DenseMatmul {
+  enum Input { kX, kWeights, kScales };
+
+  int64_t in_features = 0;
+  int64_t out_features = 0;
+  int64_t bits = 0;
+  int64_t block_size = 0;
+  Compute compute = Compute::kFp32;
+
+  void Run(const Level& level, Host& host) const;
+};
+
+struct DenseGather {
+  enum Input { kIds, kWeights, kScales };
+
+  int64_t rows = 0;
+  int64_t width = 0;
+  int64_t bits = 0;
+  int64_t block_size = 0;
+
+  void Run(const Level& level, Host& host) const;
+};
+
+struct CachedAttention {
+  enum Input { kQuery, kKey, kValue, kPastKeys, kPastValues, kVisible, kCos, kSin, kSinks };
+
+  float scale = 1;
+  int64_t window = 0;
 
   void Run(const Level& level, Host& host) const;
 };

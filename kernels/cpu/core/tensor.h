@@ -11,10 +11,20 @@
 namespace moe_fuse {
 
 // Numbered as in ONNX.
-enum class Type { kAny = 0, kFloat32 = 1, kUint8 = 2, kInt32 = 6, kFloat16 = 10, kBfloat16 = 16 };
+enum class Type {
+  kAny = 0,
+  kFloat32 = 1,
+  kUint8 = 2,
+  kInt32 = 6,
+  kInt64 = 7,
+  kBool = 9,
+  kFloat16 = 10,
+  kBfloat16 = 16
+};
 
 constexpr int64_t SizeOf(Type type) {
-  return type == Type::kUint8 ? 1 : type == Type::kFloat16 || type == Type::kBfloat16 ? 2 : 4;
+  if (type == Type::kInt64) return 8;
+  return type == Type::kUint8 || type == Type::kBool ? 1 : type == Type::kFloat16 || type == Type::kBfloat16 ? 2 : 4;
 }
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }

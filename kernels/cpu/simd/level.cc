@@ -1,6 +1,8 @@
 // One level's entry points. CMakeLists.txt compiles this file once for each, naming it in MOE_FUSE_LEVEL.
 #include "core/level.h"
 
+#include "simd/attend_block.h"
+#include "simd/attend_segment.h"
 #include "simd/multiply.h"
 
 #define MOE_FUSE_QUOTE(name) #name
@@ -24,6 +26,7 @@ void CombineToken(const CombineJob& job, int64_t token) {
 
 }  // namespace
 
-extern const Level MOE_FUSE_LEVEL = {MOE_FUSE_NAME(MOE_FUSE_LEVEL), Widen, Multiply, CombineToken};
+extern const Level MOE_FUSE_LEVEL = {
+    MOE_FUSE_NAME(MOE_FUSE_LEVEL), Widen, Multiply, CombineToken, ExtendCache, kQueryBlock, AttendBlock, AttendSegment};
 
 }  // namespace moe_fuse

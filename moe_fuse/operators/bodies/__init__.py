@@ -18,11 +18,14 @@ from moe_fuse.arrays import FLOAT32, DType
 from moe_fuse.graph import walk
 from moe_fuse.graph.edit import remove_where
 from moe_fuse.graph.facts import fed_inputs
-from moe_fuse.operators.bodies import experts, routing
+from moe_fuse.operators.bodies import attention, dense, experts, routing
 from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import (
     DOMAIN,
     VERSION,
+    CachedAttention,
+    DenseGather,
+    DenseMatmul,
     GroupedMatmul,
     MoECombine,
     MoEDispatch,
@@ -43,6 +46,9 @@ _BODIES: dict[type[Operator], Callable[[Builder, Any, dict[str, DType]], list[st
     MoEDispatch: routing.dispatch,
     GroupedMatmul: experts.grouped_matmul,
     MoECombine: experts.combine,
+    DenseMatmul: dense.matmul,
+    DenseGather: dense.gather,
+    CachedAttention: attention.attention,
 }
 
 

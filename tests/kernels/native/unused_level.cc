@@ -2,5 +2,5 @@
 #include "core/level.h"
 
 namespace moe_fuse {
-extern const Level MOE_FUSE_LEVEL = {LEVEL_NAME, nullptr, nullptr, nullptr};
+extern const Level MOE_FUSE_LEVEL = {LEVEL_NAME, {}, {}, {}, {}, {}, {}, {}};
 }

@@ -1,0 +1,1 @@
+"""Generates text from an exported folder, on onnxruntime and NumPy alone."""

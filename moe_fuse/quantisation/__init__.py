@@ -1,0 +1,1 @@
+"""The narrow formats that weights are stored in, and how values are rounded to them."""
