@@ -85,7 +85,8 @@ class Net(Writer):
 
     def overridable(self, name, default):
         """An initializer that is also an input, so that a caller may feed another value."""
-        default = default if isinstance(default, np.ndarray) else np.asarray(default, self.dtype)
+        default = np.asarray(default)
+        default = default.astype(self.dtype) if default.dtype.kind == "f" else default
         self.initializers.append(numpy_helper.from_array(default, name))
         return self.input(name, default.shape, default.dtype)
 
