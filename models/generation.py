@@ -39,6 +39,9 @@ class ExportedLanguageModel(PreTrainedModel, GenerationMixin):  # type: ignore[n
         self._shapes = {value.name: value.shape for value in runner.session.get_inputs()}
         if not any(name.endswith(".keys") for name in self._shapes):
             raise MoeFuseError("this export has no KV cache; make one with `moe-fuse export`")
+        # A lossy --for cpu folder has a 16-bit cache in a float32 graph.
+        types = {value.type for value in runner.session.get_inputs() if value.name.endswith(".keys")}
+        self._cache_type = torch.float16 if types == {"tensor(float16)"} else exported.dtype
         context = self._shapes["attention_mask"][1]
         self._context = context if isinstance(context, int) else None
 
@@ -108,7 +111,7 @@ class ExportedLanguageModel(PreTrainedModel, GenerationMixin):  # type: ignore[n
         cache = DynamicCache() if self._context is None else static_cache(self.config, self._context)
         keys, values = (
             [
-                torch.zeros(batch, shape[1], 0, shape[3], dtype=self.dtype)
+                torch.zeros(batch, shape[1], 0, shape[3], dtype=self._cache_type)
                 for name, shape in self._shapes.items()
                 if name.endswith(kind)
             ]

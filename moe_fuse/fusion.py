@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, TypeVar
 import onnx
 
 from moe_fuse import remarks, report
-from moe_fuse.choices import Consent, Ties, require_bfloat16_support, require_choice
+from moe_fuse.choices import Consent, DenseChoice, Ties, require_bfloat16_support, require_choice
+from moe_fuse.dense import pack_dense
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.files import ModelFile, ModelWriter, copy_model, open_model
 from moe_fuse.graph import surgeon
@@ -53,6 +54,7 @@ def fuse(
     *,
     weights: WeightChoice = "auto",
     compute: Compute = "fp32",
+    dense: DenseChoice = "keep",
     portable: bool = False,
     strict: bool = False,
     ties: Ties = "keep",
@@ -63,11 +65,11 @@ def fuse(
 
     Nothing is written if no block was fused, or if `strict` is set and one was declined. The input is never changed.
     """
-    precision, consent = _precision(weights, compute, portable), _consent(ties, freeze_inputs)
+    precision, consent = _precision(weights, compute, dense, portable), _consent(ties, freeze_inputs)
     source = open_model(model)
     with ModelWriter(source.path.with_suffix(".fused.onnx") if output is None else output, source) as writer:
         result = _begin(source, consent)
-        if _rewrite(source, writer, precision, consent, strict, result, progress):
+        if _rewrite(source, writer, precision, dense, consent, strict, result, progress):
             progress("Writing", 0, 1)
             result["after"] = Size(nodes=report.count_nodes(source.proto), bytes=writer.publish(source.proto))
             result["output"] = str(writer.path)
@@ -80,6 +82,7 @@ def fuse_model(
     *,
     weights: WeightChoice = "auto",
     compute: Compute = "fp32",
+    dense: DenseChoice = "keep",
     portable: bool = False,
     strict: bool = False,
     ties: Ties = "keep",
@@ -90,13 +93,13 @@ def fuse_model(
 
     Where `fuse` would write nothing, the copy is unchanged and the report has no `after`.
     """
-    precision, consent = _precision(weights, compute, portable), _consent(ties, freeze_inputs)
+    precision, consent = _precision(weights, compute, dense, portable), _consent(ties, freeze_inputs)
     proto = surgeon.to_proto(model)
     source = copy_model(proto)
     # The check maps the new weights from a file, which keeps onnxruntime from copying them.
     with TemporaryDirectory(prefix="moe-fuse-") as scratch, ModelWriter(Path(scratch, "model"), source) as writer:
         result = _begin(source, consent)
-        if _rewrite(source, writer, precision, consent, strict, result, progress):
+        if _rewrite(source, writer, precision, dense, consent, strict, result, progress):
             writer.embed(source.proto)
             result["after"] = Size(nodes=report.count_nodes(source.proto), bytes=source.size)
         else:
@@ -104,10 +107,8 @@ def fuse_model(
     return surgeon.like(model, source.proto), result
 
 
-def _precision(weights: WeightChoice, compute: Compute, portable: bool) -> Precision:
-    require_choice("weights", weights, WeightChoice)
-    require_choice("compute", compute, Compute)
-    check_choices(weights, compute, portable)
+def _precision(weights: WeightChoice, compute: Compute, dense: DenseChoice, portable: bool) -> Precision:
+    check_choices(weights, compute, portable, dense)
     return Precision(weights, compute, portable)
 
 
@@ -135,13 +136,14 @@ def _rewrite(
     source: ModelFile,
     writer: ModelWriter,
     precision: Precision,
+    dense: DenseChoice,
     consent: Consent,
     strict: bool,
     result: Report,
     progress: Progress,
 ) -> bool:
     """Fills in the report's blocks. Returns whether `source.proto` has become the fused model."""
-    require_bfloat16_support(opset_of(source.proto), precision.weights, precision.compute)
+    require_bfloat16_support(opset_of(source.proto), precision.weights, precision.compute, dense)
     earlier = [block for block in report.recorded_blocks(source.proto) if block["status"] != "declined"]
     stored, constants = remarks.stored_weights(source.proto), _constants(source)
     replacements: list[Replacement] = []
@@ -158,6 +160,8 @@ def _rewrite(
     if not replacements or (strict and len(replacements) < len(result["blocks"])):
         return False
     splice(constants.graph, replacements)
+    if packed := pack_dense(source.proto, writer, dense, precision.compute, progress):
+        result["dense"] = packed
     report.record(source.proto, earlier + result["blocks"], result)
     if notes := remarks.notes_on(source.proto, stored):
         result["notes"] = notes

@@ -49,6 +49,12 @@ class BlockReport(TypedDict):
     tensors: NotRequired[BlockTensors]
 
 
+class DenseReport(TypedDict):
+    matrices: int
+    weights: str  # how they are stored
+    lossy: bool
+
+
 class Size(TypedDict):
     nodes: int
     bytes: int
@@ -61,6 +67,7 @@ class Report(TypedDict):
     output: str | None  # None when no model was written
     before: Size
     after: NotRequired[Size]
+    dense: NotRequired[DenseReport]  # what `--dense` stored
     notes: NotRequired[list[str]]  # about the model as a whole
     ties: NotRequired[Literal["lower"]]  # this and the next are present if the user gave that consent
     freeze_inputs: NotRequired[Literal[True]]

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from moe_fuse.errors import MoeFuseError
+from moe_fuse.generating.interface import MANIFEST as MANIFEST
+from moe_fuse.generating.interface import MODEL as MODEL
 
-MODEL = "model.onnx"
-MANIFEST = "export.json"  # transformers' own; it makes a folder an export
 UNFUSED = "unfused"
 
 ExportDType = Literal["fp32", "fp16"]

@@ -12,13 +12,14 @@ from pathlib import Path
 
 from transformers.utils import logging as transformers_logging
 
-from moe_fuse.choices import Compute, WeightChoice
+from moe_fuse.choices import Compute, DenseChoice, WeightChoice, require_choice
 from moe_fuse.errors import CheckError, MoeFuseError
+from moe_fuse.files import StagedFolder, open_model, staged_folder
 from moe_fuse.fusion import fuse
+from moe_fuse.generating.genai import write_genai_config
 from moe_fuse.models import generation
 from moe_fuse.models.export.checkpoint import copy_tokenizer, load_model, root_cause
-from moe_fuse.models.export.folder import publish, staging
-from moe_fuse.models.export.options import MODEL, UNFUSED, ExportDType, StaticShape
+from moe_fuse.models.export.options import MANIFEST, MODEL, UNFUSED, ExportDType, StaticShape
 from moe_fuse.models.export.probes import Probe, Token, record_probes
 from moe_fuse.models.export.recipe import trace
 from moe_fuse.operators.storage import check_choices
@@ -48,6 +49,7 @@ def export(
     ort_fusions: bool = False,
     weights: WeightChoice = "auto",
     compute: Compute = "fp32",
+    dense: DenseChoice = "keep",
     keep_unfused: bool = False,
     progress: Progress = silent,
 ) -> Export:
@@ -55,29 +57,40 @@ def export(
 
     Tracing is the slow step, so when a later one fails or fuses nothing, its result is left in `folder/unfused`.
     """
-    check_choices(weights, compute, portable=False)
+    require_choice("dtype", dtype, ExportDType)
+    check_choices(weights, compute, False, dense)
     if static and ort_fusions:
         raise MoeFuseError("--ort-fusions is for onnxruntime's CPU provider and --context for NPUs; drop one of them")
     folder = Path(folder)
-    with staging(folder) as hidden, _hushed():
-        unfused, fused = hidden / UNFUSED, hidden / "fused"
+    with staged_folder(folder) as staged, _hushed():
+        if not staged.is_empty():
+            raise MoeFuseError(f"{folder} exists and is not an empty folder; remove it, or choose another with -o")
+        unfused, fused = staged.scratch / UNFUSED, staged.scratch / "fused"
         probes = _export_unfused(str(checkpoint), unfused, dtype, static, ort_fusions, progress)
         gc.collect()  # the traced program is held in reference cycles
         try:
-            report = _fuse_folder(unfused, fused, weights, compute, progress)
+            report = _fuse_folder(unfused, fused, weights, compute, dense, progress)
             if report["output"] is None:
-                publish(unfused, folder / UNFUSED)
+                _publish(staged, None, unfused)
                 return Export(report)
             progress("Comparing with PyTorch", 0, 0)
             result = _check(unfused, fused, report, probes, dtype)
         except MoeFuseError as error:
-            publish(unfused, folder / UNFUSED)
+            _publish(staged, None, unfused)
             raise type(error)(f"{error}; the unfused export is in {folder / UNFUSED}") from error
-        if keep_unfused:
-            publish(unfused, folder / UNFUSED)
-        publish(fused, folder)
+        progress("Publishing", 0, 0)
+        _publish(staged, fused, unfused if keep_unfused else None)
     report["output"] = str(folder / MODEL)
     return result
+
+
+def _publish(staged: StagedFolder, fused: Path | None, unfused: Path | None) -> None:
+    """The manifests go last: a folder that has one is whole."""
+    if fused:
+        fused.replace(staged.path)
+    if unfused:
+        unfused.replace(staged.path / UNFUSED)
+    staged.publish(last=[f"{UNFUSED}/{MANIFEST}", MANIFEST])
 
 
 def _export_unfused(
@@ -110,9 +123,13 @@ def _export_unfused(
     return probes
 
 
-def _fuse_folder(unfused: Path, fused: Path, weights: WeightChoice, compute: Compute, progress: Progress) -> Report:
+def _fuse_folder(
+    unfused: Path, fused: Path, weights: WeightChoice, compute: Compute, dense: DenseChoice, progress: Progress
+) -> Report:
     shutil.copytree(unfused, fused, ignore=shutil.ignore_patterns(f"{MODEL}*"))
-    report = fuse(unfused / MODEL, fused / MODEL, weights=weights, compute=compute, progress=progress)
+    report = fuse(unfused / MODEL, fused / MODEL, weights=weights, compute=compute, dense=dense, progress=progress)
+    if report["output"] is not None:
+        write_genai_config(fused, open_model(fused / MODEL).proto)
     # transformers' loader insists on this file, even beside a model that is small enough to hold its own weights.
     (fused / f"{MODEL}.data").touch()
     return report
@@ -122,7 +139,7 @@ def _check(unfused: Path, fused: Path, report: Report, probes: list[Probe], dtyp
     # Rounding to 16 bits reroutes a few tokens, so there the median token counts.
     token: Token = "worst" if dtype == "fp32" else "median"
     # A tolerance wide enough for lossy experts would hide a fault in tracing, so the graph is checked without them.
-    lossy = any(block.get("lossy") for block in report["blocks"])
+    lossy = any(block.get("lossy") for block in report["blocks"]) or ("dense" in report and report["dense"]["lossy"])
     errors = _compare(unfused if lossy else fused, probes, token, _TOLERANCES[dtype])
     lossy_errors = _compare(fused, probes, "median", _UNRELATED) if lossy else {}
     return Export(report, errors, lossy_errors, token, _TOLERANCES[dtype])

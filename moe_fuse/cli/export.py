@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from moe_fuse.choices import DEFAULT_SOC, Compute, WeightChoice
-from moe_fuse.cli import summary, terminal
+from moe_fuse.choices import DEFAULT_SOC
+from moe_fuse.cli import options, summary, terminal
 from moe_fuse.cli.options import NOTHING_FUSED
 from moe_fuse.cli.terminal import command_line, say, say_table
 from moe_fuse.errors import MoeFuseError
@@ -24,10 +24,9 @@ def export(
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
     dtype: Annotated[ExportDType, typer.Option(help="The type of the whole graph.")] = "fp32",
-    weights: Annotated[
-        WeightChoice, typer.Option(help="How the experts' weights are stored; auto is lossless.")
-    ] = "auto",
-    compute: Annotated[Compute, typer.Option(help="The experts' arithmetic; bf16 and int8 are lossy.")] = "fp32",
+    weights: options.Weights = "auto",
+    compute: options.Arithmetic = "fp32",
+    dense: options.Dense = "keep",
     ort_fusions: Annotated[
         bool,
         typer.Option(
@@ -53,7 +52,7 @@ def export(
         moe-fuse export ./checkpoint -o npu --dtype fp16 --context 1024
     """
     static = _static_shape(context, batch, tokens)
-    with terminal.progress() as progress:
+    with terminal.progress(logged=True) as progress:
         progress("Importing PyTorch", 0, 0)
         try:
             from moe_fuse.models.export import pipeline
@@ -69,6 +68,7 @@ def export(
             ort_fusions=ort_fusions,
             weights=weights,
             compute=compute,
+            dense=dense,
             keep_unfused=keep_unfused,
             progress=progress,
         )
@@ -105,9 +105,7 @@ def _say_next_steps(folder: Path, for_ascend: bool) -> None:
     say(f"Wrote {folder}")
     say()
     say("Next, generate text:")
-    say("    from moe_fuse.models import generation", "cyan")
-    say(f"    model = generation.load({str(folder)!r})", "cyan")
-    say("    model.generate(input_ids, max_new_tokens=64)", "cyan")
+    say(f"    {command_line('generate', folder, 'Why is the sky blue?')}", "cyan")
     if for_ascend:
         say("or take it to an Ascend NPU:")
         say(f"    {command_line('ascend', folder / MODEL, '-o', 'ascend', '--soc', DEFAULT_SOC)}", "cyan")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from moe_fuse.choices import Compute, Ties, WeightChoice
+from moe_fuse.choices import Compute, DenseChoice, Ties, WeightChoice
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file, or a folder that holds one.")]
 Original = Annotated[Path, typer.Argument(metavar="ORIGINAL", help="The model as it was exported.")]
@@ -19,6 +19,9 @@ ReportFile = Annotated[Path | None, typer.Option(help="Also write each block's o
 Strict = Annotated[bool, typer.Option("--strict", help="Fail, and write no model, if a block is declined.")]
 Weights = Annotated[WeightChoice, typer.Option(help="How the experts' weights are stored; auto is lossless.")]
 Arithmetic = Annotated[Compute, typer.Option(help="The experts' arithmetic; bf16 and int8 are lossy.")]
+Dense = Annotated[
+    DenseChoice, typer.Option(help="How the large matrices outside the experts are stored; auto is lossless.")
+]
 Portable = Annotated[
     bool, typer.Option("--portable", help="Keep plain weights, which run faster without the kernel library.")
 ]

@@ -39,6 +39,8 @@ def say_written(output: Path) -> "ModelFile":
 
 def say_report(report: "Report", verb: str = "Fused") -> None:
     say_blocks(report["blocks"])
+    if dense := report.get("dense"):
+        say(f"Stored {dense['matrices']} other matrices as {dense['weights']}{', lossy' if dense['lossy'] else ''}.")
     for note in report.get("notes", []):
         say(f"Note: {note}.", "yellow")
     if "after" in report:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import shlex
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from moe_fuse.report import Progress
 
 FAIL = "FAIL"  # a table cell that stands out
+_STARTING = "starting"
 _PIPE_WIDTH = 10_000  # a pipe gets every table row on one line
 
 
@@ -64,8 +66,12 @@ def command_line(*words: object) -> str:
 
 
 @contextlib.contextmanager
-def progress() -> Iterator["Progress"]:
-    """A callback that draws a bar on a terminal and does nothing in a pipe. A total of 0 means unknown."""
+def progress(logged: bool = False) -> Iterator["Progress"]:
+    """A callback that draws a bar on a terminal. A total of 0 means unknown.
+
+    In a pipe it does nothing, unless the job is long enough to be `logged`: then each stage gets a line.
+    """
+    started = time.monotonic()
     display = bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
@@ -82,8 +88,10 @@ def progress() -> Iterator["Progress"]:
             for task in display.task_ids:
                 display.remove_task(task)
             display.add_task(stage, total=None)
+            if logged and display.disable and stage != _STARTING:
+                print(f"[{time.monotonic() - started:4.0f} s] {stage}", file=sys.stderr, flush=True)
         display.update(display.task_ids[0], completed=done, total=total or None)
 
     with display:
-        show("starting", 0, 0)
+        show(_STARTING, 0, 0)
         yield show

@@ -1,10 +1,9 @@
 """`--dense`: gives the matrices outside the experts the experts' storages and kernels."""
 
 from collections.abc import Sequence
-from typing import TypedDict
 
 import numpy as np
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto
 
 from moe_fuse.arrays import FLOAT32, Array, DType
 from moe_fuse.choices import FIRST_OPSET_WITH_BFLOAT16, Compute, DenseChoice, require_bfloat16_support
@@ -18,20 +17,14 @@ from moe_fuse.operators import bodies
 from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import DOMAIN, DenseGather, DenseMatmul, GroupedMatmul
 from moe_fuse.operators.storage import Storage, choose_storage
-from moe_fuse.report import Progress, silent
+from moe_fuse.report import DenseReport, Progress, silent
 
-__all__ = ["DenseReport", "is_lossy", "pack_dense", "unpack_dense"]
+__all__ = ["is_lossy", "pack_dense", "unpack_dense"]
 
 _LOSSY = "moe_fuse.dense_is_lossy"
 _SLAB = 2048  # rows that are packed at a time, so that memory does not follow the vocabulary
 # The arithmetic that each storage can take, other than float32.
 _FASTER: dict[DenseChoice, Compute] = {"bf16": "bf16", "int8": "int8", "int4": "int8"}
-
-
-class DenseReport(TypedDict):
-    matrices: int
-    weights: str  # how they are stored
-    lossy: bool
 
 
 def is_lossy(model: ModelProto) -> bool:
@@ -76,7 +69,7 @@ def unpack_dense(model: ModelProto, writer: ModelWriter) -> None:
     builder, uses = _builder(model), packed_uses(Index(model.graph, writer.array))
     for use in uses:
         values = use.values().astype(use.dtype, copy=False)
-        plain = _write(model, writer, builder.name("matrix"), values if use.looks_up else values.T).name
+        plain = _write(model, writer, builder.name("matrix"), values if use.looks_up else values.T)
         kind, operands = ("Gather", [plain, use.operand]) if use.looks_up else ("MatMul", [use.operand, plain])
         builder.node(kind, operands, use.node.output)
     if uses:
@@ -87,14 +80,9 @@ def _builder(model: ModelProto) -> Builder:
     return Builder(opset_of(model), next(free_prefixes(model, f"{DOMAIN}.dense")))
 
 
-def _write(model: ModelProto, writer: ModelWriter, name: str, values: Array, stacked: bool = False) -> TensorProto:
-    """With `stacked`, the tensor gets a first axis of 1."""
-    tensor = writer.reserve(name, values.dtype, (1, *values.shape))
-    writer.fill(tensor, 0, values)
-    if not stacked:
-        del tensor.dims[0]
-    model.graph.initializer.append(tensor)
-    return tensor
+def _write(model: ModelProto, writer: ModelWriter, name: str, values: Array) -> str:
+    model.graph.initializer.append(writer.store(name, values))
+    return name
 
 
 def _store(
@@ -105,7 +93,7 @@ def _store(
     inputs = {}
     for slot in ("weights", "scales") if storage.op.bits else ("weights",):
         panels = np.concatenate([getattr(part, slot) for part in packed])
-        inputs[slot] = _write(model, writer, builder.name(slot), panels, stacked=True).name, panels.dtype
+        inputs[slot] = _write(model, writer, builder.name(slot), panels[None]), panels.dtype
     return inputs
 
 

@@ -8,7 +8,7 @@ from onnx import ModelProto
 
 from moe_fuse import runtime
 from moe_fuse.generating import interface
-from moe_fuse.generating.settings import MODEL, Settings
+from moe_fuse.generating.settings import Settings
 
 CONFIG = "genai_config.json"
 # genai allocates a shared cache for this many positions at once. A caller can ask for more.
@@ -28,7 +28,7 @@ def write_genai_config(folder: Path, model: ModelProto) -> bool:
     library = Path(shutil.copy(runtime.library_path(), folder))
     names = {"key": "layers.%d.keys", "value": "layers.%d.values"}
     decoder = {
-        "filename": MODEL,
+        "filename": interface.MODEL,
         "session_options": {
             "custom_ops_library": library.name,
             "enable_mem_pattern": False,

@@ -1,4 +1,7 @@
-"""The names by which an exported graph is driven. docs/export.md gives their shapes."""
+"""The names in an exported folder, and those by which its graph is driven."""
+
+MODEL = "model.onnx"
+MANIFEST = "export.json"  # transformers' own; it makes a folder an export
 
 IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
 # An input with a default of 0: the first token of a call that gets logits. -1 means the last.

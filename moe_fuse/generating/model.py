@@ -14,8 +14,9 @@ from moe_fuse.arrays import Array
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.generating.caches import Cache
 from moe_fuse.generating.decoder import ContextFull, Decoder, open_graph
+from moe_fuse.generating.interface import MODEL
 from moe_fuse.generating.sampling import Sampling
-from moe_fuse.generating.settings import MODEL, Settings
+from moe_fuse.generating.settings import Settings
 from moe_fuse.generating.text import Message, Text
 
 DEFAULT_MAX_TOKENS = 1024

@@ -5,10 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from moe_fuse.errors import MoeFuseError
+from moe_fuse.generating.interface import MANIFEST
 from moe_fuse.generating.sampling import Sampling
-
-MODEL = "model.onnx"
-MANIFEST = "export.json"  # transformers' own; it makes a folder an export
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from moe_fuse.arrays import Array, DType
+from moe_fuse.choices import DenseChoice, require_choice
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.operators import layouts
 from moe_fuse.operators.builder import Builder
@@ -75,8 +76,13 @@ class Storage:
         )
 
 
-def check_choices(weights: WeightChoice, compute: Compute, portable: bool) -> None:
-    """Refuses options that contradict each other."""
+def check_choices(weights: WeightChoice, compute: Compute, portable: bool, dense: DenseChoice = "keep") -> None:
+    """Refuses unknown values, and options that contradict each other."""
+    require_choice("weights", weights, WeightChoice)
+    require_choice("compute", compute, Compute)
+    require_choice("dense", dense, DenseChoice)
+    if portable and dense != "keep":
+        raise MoeFuseError(f"--portable keeps plain weights, which rules out --dense {dense}; drop one of them")
     if portable and (weights in FORMATS or compute != "fp32"):
         option = f"--weights {weights}" if weights in FORMATS else f"--compute {compute}"
         raise MoeFuseError(f"--portable keeps plain floating-point weights, which rules out {option}; drop one of them")

@@ -1,6 +1,7 @@
 """`moe-fuse export`: its options, its refusals, and what it leaves behind. Static shapes trace quickest."""
 
 import json
+import re
 
 import onnx
 import pytest
@@ -9,11 +10,12 @@ from safetensors.torch import load_file, save_file
 from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoConfig
 
+from moe_fuse.files import staged_folder
 from moe_fuse.models.export import pipeline
 from moe_fuse.models.export.checkpoint import load_model
-from moe_fuse.models.export.folder import staging
 from tests.export.checkpoints import save_checkpoint
 
+STAGE = re.compile(r"\[ *\d+ s\] ")
 STATIC = ("--context", 8)
 
 
@@ -29,7 +31,7 @@ def out(tmp_path):
 
 
 def names(folder):
-    return sorted(entry.name for entry in folder.iterdir())
+    return sorted(entry.name for entry in folder.iterdir() if entry.name != ".moe-fuse.sha256")
 
 
 def set_quantisation(checkpoint, **settings):
@@ -41,14 +43,16 @@ def assert_refused(result, reason):
     status, output, errors = result
     assert (status, output) == (2, "")
     assert reason in errors
-    assert len(errors.splitlines()) == 1
+    assert len([line for line in errors.splitlines() if not STAGE.match(line)]) == 1
 
 
 def test_float16_into_the_working_folder_after_a_killed_run(run_export, checkpoint, out, monkeypatch):
-    (out / ".moe-fuse-export" / "unfused").mkdir(parents=True)
+    (out / ".moe-fuse.partial" / "scratch").mkdir(parents=True)
     monkeypatch.chdir(out)
     status, output, errors = run_export(checkpoint, "-o", ".", "--dtype", "fp16", *STATIC)
-    assert (status, errors) == (0, "")
+    assert status == 0
+    assert all(map(STAGE.match, errors.splitlines()))
+    assert "Tracing" in errors
     assert "Fused 1 of 1" in output
     assert "The fused model agrees with PyTorch" in output
     assert names(out) == ["config.json", "export.json", "generation_config.json", "model.onnx", "model.onnx.data"]
@@ -61,6 +65,16 @@ def test_a_lossy_export_reports_its_error(run_export, checkpoint, out):
     exact, lossy = map(float, next(line for line in output.splitlines() if "calls of" in line).split()[-2:])
     assert exact < 1e-5 < 1e-3 < lossy
     assert (out / "unfused" / "export.json").is_file()
+
+
+def test_a_file_that_appears_meanwhile_is_kept(run_export, checkpoint, out, monkeypatch):
+    def write_and_trace(*arguments, trace=pipeline.trace):
+        (out / "config.json").write_text("mine")
+        return trace(*arguments)
+
+    monkeypatch.setattr(pipeline, "trace", write_and_trace)
+    assert_refused(run_export(checkpoint, "-o", out, *STATIC), "not written by moe-fuse")
+    assert (names(out), (out / "config.json").read_text()) == (["config.json"], "mine")
 
 
 @pytest.mark.parametrize("weights", ["auto", "int4"])
@@ -135,11 +149,11 @@ def test_damaged_checkpoints_are_refused(run_export, checkpoint, out):
 def test_a_used_folder_is_left_alone(run_export, checkpoint, out):
     before = names(checkpoint)
     assert_refused(run_export(checkpoint, "-o", checkpoint), "not an empty folder")
-    assert_refused(run_export(checkpoint, "-o", checkpoint / "config.json"), "not an empty folder")
+    assert_refused(run_export(checkpoint, "-o", checkpoint / "config.json"), "not a folder")
     assert names(checkpoint) == before
-    with staging(out) as hidden:
-        assert_refused(run_export(checkpoint, "-o", out), "another export")
-        assert hidden.is_dir()
+    with staged_folder(out) as staged:
+        assert_refused(run_export(checkpoint, "-o", out), "another")
+        assert staged.path.is_dir()
 
 
 def test_fp8_checkpoints_are_widened(checkpoint):

@@ -17,8 +17,8 @@ def run_without(packages, *words):
 def test_a_missing_extra_is_named(tmp_path):
     result = run_without(["torch", "transformers"], "export", "checkpoint", "-o", tmp_path / "out")
     assert result.returncode == 2
-    assert "pip install '.[export]'" in result.stderr
-    assert len(result.stderr.splitlines()) == 1
+    _, message = result.stderr.splitlines()
+    assert "pip install '.[export]'" in message
     assert not any(tmp_path.iterdir())
 
 
