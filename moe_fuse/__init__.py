@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from moe_fuse.compare.benchmark import bench
     from moe_fuse.compare.difference import diff
     from moe_fuse.compare.page import html_report
+    from moe_fuse.conversion import convert
     from moe_fuse.fusion import fuse, fuse_model, inspect
     from moe_fuse.generating.model import load
     from moe_fuse.runtime import library_path, session, session_options
@@ -22,6 +23,7 @@ __all__ = [
     "CheckError",
     "MoeFuseError",
     "bench",
+    "convert",
     "diff",
     "fuse",
     "fuse_model",
@@ -36,6 +38,7 @@ __all__ = [
 # Imported on first use, so that `moe-fuse --help` does not wait for onnx and onnxruntime.
 _HOMES = {
     "bench": "compare.benchmark",
+    "convert": "conversion",
     "diff": "compare.difference",
     "fuse": "fusion",
     "fuse_model": "fusion",

@@ -145,6 +145,8 @@ def _rewrite(
     """Fills in the report's blocks. Returns whether `source.proto` has become the fused model."""
     require_bfloat16_support(opset_of(source.proto), precision.weights, precision.compute, dense)
     earlier = [block for block in report.recorded_blocks(source.proto) if block["status"] != "declined"]
+    if not result["already_fused"]:
+        earlier = []  # of blocks that `convert` has turned into other operators
     stored, constants = remarks.stored_weights(source.proto), _constants(source)
     replacements: list[Replacement] = []
     prefixes = free_prefixes(source.proto, DOMAIN)

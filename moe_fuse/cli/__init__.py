@@ -16,7 +16,7 @@ import typer
 from moe_fuse.cli import terminal
 from moe_fuse.errors import MoeFuseError
 
-COMMANDS = ("fuse", "inspect", "diff", "bench", "ascend", "export", "generate", "demo")
+COMMANDS = ("fuse", "inspect", "convert", "diff", "bench", "ascend", "export", "generate", "demo")
 _INTERRUPTED = 130  # what a shell reports after Ctrl-C
 
 app = typer.Typer(

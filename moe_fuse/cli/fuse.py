@@ -8,7 +8,7 @@ import typer
 import moe_fuse
 from moe_fuse.choices import DEFAULT_SOC
 from moe_fuse.cli import options, summary, terminal
-from moe_fuse.cli.options import CHECK_FAILED, NOTHING_FUSED, Model
+from moe_fuse.cli.options import NOTHING_FUSED, Model
 from moe_fuse.cli.terminal import command_line, say
 
 if TYPE_CHECKING:
@@ -61,16 +61,10 @@ def fuse(
 
 
 def _refuse(model: Path, result: "Report", strict: bool) -> None:
-    declined = len(result["blocks"]) - summary.count_fused(result)
-    if strict and declined:
-        terminal.complain(
-            f"{declined} of {len(result['blocks'])} blocks were declined, so no model was written; "
-            "without --strict they stay as they are and any others are fused"
-        )
-        raise typer.Exit(CHECK_FAILED)
+    summary.fail_if_strict(result, strict, "fused")
     if result["already_fused"]:
         say(f"{model} is already fused; no model was written. `moe-fuse convert` changes its storage.")
-    elif declined:
+    elif result["blocks"]:
         say("Nothing was fused: every block was declined for the reason above. No model was written.")
     else:
         say(f"No MoE block was found in {model}; no model was written. docs/recognition.md lists the known forms.")

@@ -5,9 +5,11 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import typer
 from rich.filesize import decimal
 
-from moe_fuse.cli.terminal import say, say_table
+from moe_fuse.cli.options import CHECK_FAILED
+from moe_fuse.cli.terminal import complain, say, say_table
 from moe_fuse.compare.wording import expert_count, stored_weights
 
 if TYPE_CHECKING:
@@ -27,6 +29,15 @@ def save_report(path: Path | None, report: "Report") -> None:
         from moe_fuse.files import save_text
 
         save_text(path, json.dumps(report, indent=2) + "\n")
+
+
+def fail_if_strict(report: "Report", strict: bool, verb: str) -> None:
+    if strict and (declined := len(report["blocks"]) - count_fused(report)):
+        complain(
+            f"{declined} of {len(report['blocks'])} blocks were declined, so no model was written; "
+            f"without --strict they stay as they are and any others are {verb}"
+        )
+        raise typer.Exit(CHECK_FAILED)
 
 
 def say_written(output: Path) -> "ModelFile":

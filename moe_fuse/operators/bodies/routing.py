@@ -22,7 +22,9 @@ def router(body: Builder, op: MoERouter, types: dict[str, DType]) -> list[str]:
         keys = body.op("Add", keys, "selection_bias")
     if op.kept_groups < op.groups:
         keys = _limit_groups(body, op, keys)
-    ids, scores = (body.op("Slice", rows, [0], [-1]) for rows in (_best(body, keys, op.k)[1], scores))
+    # Not by a Slice, which OpenVINO would optimise away.
+    tokens = body.op("Range", 0, body.op("Gather", body.op("Shape", given), 0), 1)
+    ids, scores = (body.op("Gather", rows, tokens) for rows in (_best(body, keys, op.k)[1], scores))
     ids = _shaped_like(body, body.op("Cast", body.op("Slice", given, [0], [op.k], [1]), to=TensorProto.INT64), ids)
     mix = body.op("GatherElements", scores, ids, axis=1)
     if op.normalize:

@@ -1,0 +1,81 @@
+"""`--to fused`: the same node with its weights in another storage."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from moe_fuse.arrays import FLOAT32, Array, DType
+from moe_fuse.choices import FIRST_OPSET_WITH_BFLOAT16, Compute, WeightChoice
+from moe_fuse.conversion.blocks import Product, Rewrite
+from moe_fuse.files import ModelWriter
+from moe_fuse.operators import bodies
+from moe_fuse.operators.builder import Builder
+from moe_fuse.operators.storage import Matrix, Storage, choose_storage
+
+_INT32 = np.dtype(np.int32)
+_PACKERS = 2  # each holds an expert in memory
+
+
+@dataclass(frozen=True)
+class Choices:
+    weights: WeightChoice
+    compute: Compute
+    portable: bool
+
+
+def storage_for(product: Product, choices: Choices, opset: int) -> Storage:
+    """What fusing the original would have chosen, but that `auto` never widens packed weights."""
+
+    def choose(matrices: Iterable[Matrix]) -> Storage:
+        bfloat16 = opset >= FIRST_OPSET_WITH_BFLOAT16
+        return choose_storage(product.op, matrices, choices.weights, choices.compute, choices.portable, bfloat16)
+
+    first = product.matrix(0)
+    if not isinstance(first, np.ndarray) or first.dtype == product.dtype or choices.weights != "auto":
+        return choose(product.matrices())
+    experts = range(product.experts)
+    if product.dtype != FLOAT32 and not all(_holds(product.dtype, product[expert]) for expert in experts):
+        return choose(product.matrices())
+    as_exported = choose(product[expert].astype(product.dtype, copy=False) for expert in experts)
+    is_wider = not choices.portable and as_exported.dtype.itemsize > first.dtype.itemsize
+    return choose(product.matrices()) if is_wider else as_exported
+
+
+def _holds(dtype: DType, values: Array) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(values.astype(dtype).astype(FLOAT32), values, equal_nan=True)
+
+
+def repack(product: Product, storage: Storage, builder: Builder, writer: ModelWriter) -> Rewrite:
+    def pack(expert: int) -> dict[str, Array]:
+        parts = storage.pack(product.matrix(expert))._asdict()
+        parts["bias"] = None if product.bias is None else product.bias[expert]
+        return {role: part for role, part in parts.items() if part is not None}
+
+    def store(expert: int) -> None:
+        for role, part in pack(expert).items():
+            writer.fill(tensors[role], expert, part)
+
+    types = {"x": product.dtype, "offsets": _INT32, "order": _INT32, "mix": FLOAT32}
+    inputs = {role: (name, types[role]) for role, name in product.inputs.items() if role in types}
+    tensors = {}
+    for role, part in pack(0).items():
+        tensors[role] = writer.reserve(builder.name(role), part.dtype, (product.experts, *part.shape))
+        inputs[role] = tensors[role].name, part.dtype
+    with ThreadPoolExecutor(_PACKERS) as pool:
+        list(pool.map(store, range(product.experts)))
+    bodies.call(builder, storage.op, **inputs)
+    builder.nodes[-1].name = product.node.name
+    builder.nodes[-1].output[:] = product.node.output
+    return Rewrite([product.node], builder, list(tensors.values()), storage_name(storage), losses_of(storage))
+
+
+def storage_name(storage: Storage) -> str:
+    return f"int{storage.op.bits}" if storage.op.bits else storage.dtype.name
+
+
+def losses_of(storage: Storage) -> tuple[str, ...]:
+    """Codes that are kept lose only what the arithmetic rounds."""
+    return (("int8" if storage.keeps_codes else storage_name(storage)),) if storage.lossy else ()
