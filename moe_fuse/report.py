@@ -3,10 +3,10 @@
 import contextlib
 import json
 from collections.abc import Callable
-from typing import Any, Literal, NotRequired
+from typing import Any, Literal
 
 import onnx
-from typing_extensions import TypedDict
+from typing_extensions import NotRequired, TypedDict
 
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.files import ModelFile

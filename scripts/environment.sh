@@ -1,5 +1,5 @@
 # Sourced by the other scripts: enters the checkout and its virtual environment, which is made on first use.
-# PYTHON names the interpreter (3.11 or newer) and MOE_FUSE_VENV the environment's folder.
+# PYTHON names the interpreter (3.10 or newer) and MOE_FUSE_VENV the environment's folder.
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 venv=${MOE_FUSE_VENV:-.venv}
 [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"

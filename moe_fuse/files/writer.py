@@ -5,12 +5,12 @@ import hashlib
 import os
 import zlib
 from collections.abc import Sequence
-from typing import Self
 
 import numpy as np
 import onnx
 from google.protobuf.message import EncodeError
 from onnx import TensorProto, helper
+from typing_extensions import Self
 
 from moe_fuse.arrays import Array, DType, Shape
 from moe_fuse.errors import MoeFuseError

@@ -4,9 +4,10 @@ import dataclasses
 import math
 import re
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 import onnx
+from typing_extensions import Self
 
 from moe_fuse.choices import Compute as Compute
 from moe_fuse.choices import WeightChoice as WeightChoice
