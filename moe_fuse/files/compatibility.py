@@ -1,17 +1,21 @@
 """Adapts a copy of a model to the installed onnxruntime, so that it can be run for a check."""
 
 import functools
+import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import onnx
 import onnxruntime as ort
 from onnx import TensorProto, defs, helper
 
 from moe_fuse.errors import MoeFuseError
+from moe_fuse.files import tensors
 from moe_fuse.files.widening import widen_bfloat16
 from moe_fuse.graph import walk
 
 _BASE_IR, _BASE_OPSET = 7, 13
+_FIRST_WITH_DATA_FOLDER = (1, 21)  # older releases of onnxruntime look in the working directory
 
 
 def runnable(proto: onnx.ModelProto) -> onnx.ModelProto:
@@ -30,6 +34,17 @@ def runnable(proto: onnx.ModelProto) -> onnx.ModelProto:
         entry.version = newest_opset()
     widen_bfloat16(model)
     return model
+
+
+def locate_data(options: ort.SessionOptions, proto: onnx.ModelProto, folder: Path) -> None:
+    """For a model that is opened from memory, whose data locations are relative to `folder`. May edit `proto`."""
+    if tuple(map(int, ort.__version__.split(".")[:2])) >= _FIRST_WITH_DATA_FOLDER:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.fsencode(folder))
+        return
+    for tensor, _ in walk.tensors(proto):
+        if tensors.is_external(tensor):
+            extent = tensors.extent_of(tensor)
+            tensors.set_extent(tensor, extent._replace(location=os.path.relpath(folder.resolve() / extent.location)))
 
 
 def use_exact_arithmetic(model: onnx.ModelProto) -> None:
