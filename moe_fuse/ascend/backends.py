@@ -8,17 +8,17 @@ from typing import TypedDict
 import numpy as np
 
 from moe_fuse.arrays import Array
-from moe_fuse.ascend.emulator import CoreCounts
+from moe_fuse.ascend.emulation.emulator import CoreCounts
+from moe_fuse.ascend.emulation.simulation import Simulation
+from moe_fuse.ascend.limits import check_chip
 from moe_fuse.ascend.lowering import lower
-from moe_fuse.ascend.offline import OfflineModel, pin_shapes
-from moe_fuse.ascend.preflight import check_chip
-from moe_fuse.ascend.simulation import Simulation
+from moe_fuse.ascend.toolchain.offline import OfflineModel, pin_shapes
+from moe_fuse.checking.sessions import has_fused_nodes
 from moe_fuse.choices import ChipType
-from moe_fuse.compare.runners import has_fused_nodes
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.files import ModelFile
 
-__all__ = ["Emulated", "KernelCounts", "count_table", "om_runner", "pin_shapes", "sim_runner"]
+__all__ = ["Emulated", "KernelCounts", "check_chip", "count_table", "om_runner", "pin_shapes", "sim_runner"]
 
 
 class KernelCounts(TypedDict):
@@ -32,7 +32,8 @@ class Emulated:
 
     def __init__(self, model: ModelFile, soc: str, dtype: ChipType | None) -> None:
         self.name = f"the Ascend emulator ({', '.join(filter(None, (soc, dtype)))}), not hardware"
-        self._simulation = Simulation(lower(model, dtype), soc)
+        draft = lower(model, dtype)
+        self._simulation = Simulation(draft.proto, draft.constants, soc)
 
     def run(self, feeds: Mapping[str, Array], names: Sequence[str]) -> list[Array]:
         return self._simulation.run(feeds, names)

@@ -1,4 +1,4 @@
-"""Runs the written model on a stock onnxruntime beside the fused model that it was lowered from."""
+"""Runs the written model on a stock onnxruntime: beside the fused model, and for the self-test's answers."""
 
 import copy
 from collections.abc import Sequence
@@ -8,23 +8,26 @@ from typing import TypedDict
 
 import numpy as np
 import onnx
-from onnx import TensorProto
 
-from moe_fuse.arrays import Array
-from moe_fuse.ascend import graphs, rounding
-from moe_fuse.ascend.draft import ATC_DOMAIN
-from moe_fuse.compare.inputs import InputMaker
-from moe_fuse.compare.measures import token_errors
-from moe_fuse.compare.runners import OnnxRuntime
+from moe_fuse.arrays import BFLOAT16, FLOAT16, Array
+from moe_fuse.ascend.emulation.rounding import Reference
+from moe_fuse.ascend.lowering import from_atc
+from moe_fuse.ascend.toolchain import answers, examples
+from moe_fuse.ascend.toolchain.shapes import Shapes
+from moe_fuse.checking import tolerances
+from moe_fuse.checking.inputs import InputMaker
+from moe_fuse.checking.measures import token_errors
+from moe_fuse.checking.sessions import OnnxRuntime
 from moe_fuse.errors import CheckError
 from moe_fuse.files import ModelFile
+from moe_fuse.graph import walk
 from moe_fuse.operators.definitions import MoEDispatch, MoERouter, operator_of
-from moe_fuse.passes.functions import all_nodes
 
 _TOKENS = 32
 _ATTEMPTS = 3
-# bfloat16 has three bits fewer than float16.
-_TOLERANCES: dict[int, float] = {TensorProto.FLOAT: 1e-4, TensorProto.FLOAT16: 1e-2, TensorProto.BFLOAT16: 8e-2}
+_EXAMPLE_TOKENS = 16
+_LISTED_EXAMPLES = 2
+_TOLERANCES = {FLOAT16: tolerances.HALF, BFLOAT16: tolerances.BFLOAT16_ARITHMETIC}
 
 
 class Agreement(TypedDict):
@@ -37,35 +40,53 @@ class Agreement(TypedDict):
     exact: bool  # no 16-bit arithmetic takes part
 
 
-def check(fused: ModelFile, written: Path) -> Agreement:
-    """Raises CheckError if they disagree, and another MoeFuseError if the fused model itself cannot be run."""
-    outputs = [value.name for value in fused.proto.graph.output]
-    lowered = graphs.with_domain_renamed(onnx.load(written, load_external_data=False), ATC_DOMAIN, "")
-    choices = [name for name in _expert_choices(fused.proto, lowered) if name not in outputs]
-    # The CPU kernels are the independent reference, unless --compute lets them round.
-    rounds = any(attribute.name == "compute" for node in all_nodes(fused.proto.graph) for attribute in node.attribute)
-    reference = OnnxRuntime(replace(fused, proto=_with_outputs(fused.proto, choices)), kernels=not rounds)
-    probe = _with_outputs(lowered, choices)
-    kinds = {kind.tensor_type.elem_type for kind in rounding.round_explicitly(probe).values()}
-    tolerance = max(_TOLERANCES[kind] for kind in {TensorProto.FLOAT, *kinds} & _TOLERANCES.keys())
+class Written:
+    """The lowered model in its folder."""
 
-    for seed in range(_ATTEMPTS):
-        feed = InputMaker(fused.proto).make(_TOKENS, seed)
-        expected = reference.run(feed, outputs + choices)
-        found = rounding.run(probe, [feed[value.name] for value in probe.graph.input], written.parent)
-        agreement = _compare(expected, found, len(outputs), tolerance)
-        error = agreement["worst_error" if agreement["exact"] else "median_error"]
-        if np.isfinite(agreement["worst_error"]) and error <= tolerance:
-            return agreement
-        # A near tie between two experts may fall either way, but not on every input.
-        if not (agreement["exact"] and agreement["rerouted"]):
-            break
-    if agreement["exact"]:
+    def __init__(self, fused: ModelFile, path: Path) -> None:
+        self._fused = fused
+        self._outputs = [value.name for value in fused.proto.graph.output]
+        lowered = from_atc(onnx.load(path, load_external_data=False))
+        self._choices = [name for name in _expert_choices(fused.proto, lowered) if name not in self._outputs]
+        self._lowered = Reference(_with_outputs(lowered, self._choices), path.parent)
+        self._tolerance = max(_TOLERANCES.get(dtype, tolerances.FLOAT32) for dtype in self._lowered.dtypes)
+
+    def check(self) -> Agreement:
+        """Raises CheckError if the models disagree, and another MoeFuseError if the fused one cannot be run."""
+        fused, tolerance = self._fused, self._tolerance
+        # The CPU kernels are the independent reference, unless --compute lets them round.
+        rounds = any(each.name == "compute" for node in walk.nodes(fused.proto.graph) for each in node.attribute)
+        reference = OnnxRuntime(replace(fused, proto=_with_outputs(fused.proto, self._choices)), kernels=not rounds)
+        for seed in range(_ATTEMPTS):
+            feed = InputMaker(fused.proto).make(_TOKENS, seed)
+            expected = reference.run(feed, self._outputs + self._choices)
+            agreement = _compare(expected, self._lowered.run(feed), len(self._outputs), tolerance)
+            error = agreement["worst_error" if agreement["exact"] else "median_error"]
+            if np.isfinite(agreement["worst_error"]) and error <= tolerance:
+                return agreement
+            # A near tie between two experts may fall either way, but not on every input.
+            if not (agreement["exact"] and agreement["rerouted"]):
+                break
+        if agreement["exact"]:
+            raise CheckError(
+                f"the lowered model differs from the fused one by {error:.1e}, over {tolerance:.0e}; please report this"
+            )
+        fault = f"an error of {error:.1e}, over {tolerance:.0e}"
         raise CheckError(
-            f"the lowered model differs from the fused one by {error:.1e}, over {tolerance:.0e}; please report this"
+            f"16-bit arithmetic gives this model {fault if np.isfinite(agreement['worst_error']) else 'an overflow'}; "
+            "try another --dtype, or float32"
         )
-    fault = f"an error of {error:.1e}, over {tolerance:.0e}" if np.isfinite(agreement["worst_error"]) else "an overflow"
-    raise CheckError(f"16-bit arithmetic gives this model {fault}; try another --dtype, or float32")
+
+    def examples(self, shapes: Shapes) -> list[answers.Example]:
+        """At shapes that the .om accepts: of a list, its smallest entries."""
+        entries = sorted(range(len(shapes.listed)), key=lambda entry: sum(shapes.listed[entry]))
+        found = []
+        for entry in entries[:_LISTED_EXAMPLES] or [0]:
+            made = examples.feed_within(self._fused.proto, shapes, _EXAMPLE_TOKENS, entry)
+            feed = {name: answers.compressible(values) for name, values in made.items()}
+            results = dict(zip(self._outputs, self._lowered.run(feed), strict=False))
+            found.append(answers.Example(feed, results, self._tolerance, self._tolerance != tolerances.FLOAT32))
+        return found
 
 
 def _expert_choices(fused: onnx.ModelProto, lowered: onnx.ModelProto) -> list[str]:
@@ -92,5 +113,5 @@ def _compare(expected: Sequence[Array], found: Sequence[Array], outputs: int, to
         median_error=float(np.max([np.median(output) for output in errors], initial=0)),
         rerouted=float(np.mean(rerouted or 0)),
         tolerance=tolerance,
-        exact=tolerance == _TOLERANCES[TensorProto.FLOAT],
+        exact=tolerance == tolerances.FLOAT32,
     )

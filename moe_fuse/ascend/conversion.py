@@ -7,15 +7,18 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from moe_fuse.ascend import driver, folder, graphs, operators, preflight
-from moe_fuse.ascend.check import Agreement, check
-from moe_fuse.ascend.lowering import for_atc, lower
-from moe_fuse.ascend.shapes import Shapes, choose_shapes, left_free
+from moe_fuse.arrays import FLOAT32
+from moe_fuse.ascend import limits, operators
+from moe_fuse.ascend.check import Agreement, Written
+from moe_fuse.ascend.lowering import Draft, for_atc, lower
+from moe_fuse.ascend.toolchain import answers, driver, examples, folder, parts, preflight, unrecorded
+from moe_fuse.ascend.toolchain.shapes import Shapes, choose_shapes, left_free
+from moe_fuse.checking.sessions import has_fused_nodes
 from moe_fuse.choices import ChipType
-from moe_fuse.compare.runners import has_fused_nodes
 from moe_fuse.errors import CheckError, MoeFuseError
-from moe_fuse.files import ModelFile, open_model
+from moe_fuse.files import ModelFile, open_model, staged_folder
 from moe_fuse.fusion import fuse
+from moe_fuse.graph import facts, walk
 from moe_fuse.report import BlockReport, Progress, recorded_blocks, silent
 
 
@@ -33,6 +36,8 @@ class Conversion:
     blocks: list[BlockReport]
     notes: list[str]
     agreement: Agreement | None  # None if it was not checked, and then a note says why
+    # For each slow choice, such as "float32", the options that would replace it.
+    faster: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
 
 def emit(
@@ -49,26 +54,33 @@ def emit(
     progress: Progress = silent,
 ) -> Conversion:
     """Fills the folder `output` with all that ATC needs. If anything fails, an earlier output stays as it was."""
-    preflight.check_chip(soc)
+    limits.check_chip(soc)
     source = open_model(model)
-    shapes = choose_shapes(graphs.fed_inputs(source.proto.graph), input_shape, dynamic_dims)
+    shapes = choose_shapes(facts.fed_inputs(source.proto.graph), input_shape, dynamic_dims)
     flags = driver.atc_flags(soc, shapes, atc_flags)
-    with folder.staging(Path(output), source.files) as hidden:
-        fused = _fused(source, hidden / "fused.onnx", progress)
+    with staged_folder(Path(output), source.files) as staged:
+        staged.adopt(unrecorded.files_in(Path(output)))
+        staged.check_free([folder.MODEL, folder.SCRIPT, folder.SUMMARY])
+        fused = _fused(source, staged.scratch / "fused.onnx", progress)
         progress("Lowering", 0, 0)
-        draft = lower(fused, dtype)
+        draft = lower(fused, dtype, allowed_operators)
         if free := left_free(shapes, input_shape):
             more = f" and {len(free) - 1} more" if free[1:] else ""
             draft.notes.append(f"Input {free[0]!r}{more} may still take any size; --input-shape can fix that too.")
         lowered = for_atc(draft.proto)
-        if problems := preflight.find_problems(lowered, listed_shapes=bool(shapes.listed), allowed=allowed_operators):
+        if problems := preflight.find_problems(
+            lowered, listed_shapes=bool(shapes.listed), allowed=allowed_operators, obstacles=draft.obstacles
+        ):
             raise preflight.PreflightError(problems)
-        written = folder.write_model(hidden, lowered, draft.constants, progress)
-        agreement = _check(fused, written, draft.notes, progress) if checked else None
-        conversion = Conversion(soc, dtype, shapes, recorded_blocks(fused.proto), draft.notes, agreement)
-        folder.write_package(hidden, soc, flags)
-        (hidden / folder.SUMMARY).write_text(json.dumps(dataclasses.asdict(conversion), indent=2))
-        folder.publish(hidden)
+        path = folder.write_model(staged.path, lowered, draft.constants, progress, staged.name_by_content)
+        agreement, runs = _check(Written(fused, path), shapes, draft.notes, progress) if checked else (None, [])
+        progress("Writing the self-test", 0, 0)
+        answers.write(staged.path, runs, *parts.parts_of(draft.proto, draft.types), driver.shared_flags(flags))
+        folder.write_package(staged.path, soc, flags)
+        blocks, faster = recorded_blocks(fused.proto), _faster_options(fused, draft, dtype, shapes)
+        conversion = Conversion(soc, dtype, shapes, blocks, draft.notes, agreement, faster)
+        (staged.path / folder.SUMMARY).write_text(json.dumps(dataclasses.asdict(conversion), indent=2))
+        staged.publish(last=[folder.MODEL])
     return conversion
 
 
@@ -88,12 +100,30 @@ def _fused(source: ModelFile, path: Path, progress: Progress) -> ModelFile:
     )
 
 
-def _check(fused: ModelFile, written: Path, notes: list[str], progress: Progress) -> Agreement | None:
+def _check(
+    written: Written, shapes: Shapes, notes: list[str], progress: Progress
+) -> tuple[Agreement | None, list[answers.Example]]:
     progress("Checking the lowered model", 0, 0)
     try:
-        return check(fused, written)
+        agreement = written.check()
     except CheckError:
         raise
     except MoeFuseError as error:
         notes.append(f"There is no reference to check against: {error}")
-        return None
+        return None, []
+    try:
+        return agreement, written.examples(shapes)
+    except CheckError as error:
+        notes.append(f"The self-test has no answers for the whole model: at the chosen shapes, {error}")
+        return agreement, []
+
+
+def _faster_options(fused: ModelFile, draft: Draft, dtype: ChipType | None, shapes: Shapes) -> dict[str, list[str]]:
+    nodes, faster = list(walk.nodes(draft.proto.graph)), {}
+    products = (node for node in nodes if node.op_type == operators.MoeFuseGroupedMatmul.__name__)
+    if dtype is None and all(facts.dtype_of(draft.types, node.input[0]) == FLOAT32 for node in products):
+        faster["float32"] = ["--dtype", "fp16"]
+    listed = not any(node.op_type in preflight.SHAPED_BY_DATA for node in nodes)
+    if shapes.is_unbounded and (options := examples.suggested_shapes(fused.proto, shapes, listed=listed)):
+        faster["unbounded shapes"] = options
+    return faster

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from moe_fuse.ascend.operators import Kernel, MoeFuseDispatch, MoeFuseGroupedMatmul, MoeFuseRouter
+from moe_fuse.errors import MoeFuseError
 
 
 class Chip(NamedTuple):
@@ -23,6 +24,16 @@ CHIPS = {
 
 MAX_EXPERTS = 512
 MAX_FEATURES = 65535  # The cube's loads hold a row's length in 16 bits.
+
+
+def check_chip(soc: str) -> None:
+    if soc in CHIPS:
+        return
+    if soc == "Ascend910B":
+        fault = "Ascend910B without a digit is the first-generation chip, for which moe-fuse has no kernels"
+    else:
+        fault = f"moe-fuse has no kernels for {soc!r}"
+    raise MoeFuseError(f"{fault}; use Ascend plus the name that `npu-smi info` prints, one of {', '.join(CHIPS)}")
 
 
 def exceeded(op: Kernel, input_shapes: Sequence[Sequence[int | str | None] | None]) -> str | None:

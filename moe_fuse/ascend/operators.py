@@ -9,11 +9,12 @@ import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, get_args
+from typing import Any, ClassVar, get_args
 
 import numpy as np
 import onnx
 from onnx import helper
+from typing_extensions import Self
 
 from moe_fuse.arrays import BFLOAT16, FLOAT16, FLOAT32, DType
 from moe_fuse.operators import definitions
@@ -148,6 +149,7 @@ class MoeFuseCombine(Kernel, definitions.MoECombine):
 
 
 KERNELS: dict[str, type[Kernel]] = {kernel.__name__: kernel for kernel in Kernel.__subclasses__()}
+LOWERED = (MoERouter, MoEDispatch, GroupedMatmul, definitions.MoECombine)  # the `moe_fuse` nodes that they compute
 
 
 def kernel_of(node: onnx.NodeProto) -> Kernel:

@@ -13,7 +13,7 @@ from moe_fuse.cli.options import Model
 
 if TYPE_CHECKING:
     from moe_fuse.ascend.conversion import Conversion
-    from moe_fuse.ascend.preflight import Problem
+    from moe_fuse.ascend.toolchain.preflight import Problem
 
 
 def ascend(
@@ -33,21 +33,22 @@ def ascend(
         str | None, typer.Option(help="As for ATC: the sizes to compile for each -1, such as `1;128;512`.")
     ] = None,
     allow_op: Annotated[
-        list[str] | None, typer.Option(metavar="TYPE", help="An operator for which your CANN has a plugin. Repeatable.")
+        list[str] | None, typer.Option(metavar="TYPE", help="An operator that you know your CANN reads. Repeatable.")
     ] = None,
     check: Annotated[bool, typer.Option(help="Run the lowered model beside the fused one, on the CPU.")] = True,
 ) -> None:
     """Converts an original or fused model to an .om for an Ascend Atlas A2, with our kernels for its MoE blocks.
 
     Writes DIR/model.atc.onnx, the operators in DIR/ops and DIR/convert.sh. That script builds the operators and runs
-    ATC, here or on any host with CANN.
+    ATC, here or on any host with CANN. If there is an NPU, it then checks the result with DIR/selftest.py.
 
     Example:
 
         moe-fuse ascend model.onnx -o out --soc Ascend910B3 --dtype fp16 --input-shape input_ids:1,128
         moe-fuse ascend model.onnx -o out --soc Ascend910B3 --emit-only -- --log=info
     """
-    from moe_fuse.ascend import conversion, driver, folder, preflight
+    from moe_fuse.ascend import conversion
+    from moe_fuse.ascend.toolchain import driver, folder, preflight
 
     try:
         with terminal.progress() as progress:
@@ -67,15 +68,29 @@ def ascend(
         _say_problems(error.problems)
         raise
     _say_conversion(result)
-    terminal.say(f"Wrote {output / folder.MODEL}, {output / 'ops'} and {output / folder.SCRIPT}.")
+    written = ", ".join(str(output / name) for name in (folder.MODEL, folder.OPERATORS, folder.SCRIPT))
+    terminal.say(f"Wrote {written} and {output / folder.SELFTEST}.")
+    if result.faster:
+        chosen = {"--soc": soc, "--dtype": dtype}
+        if "unbounded shapes" not in result.faster:
+            chosen |= {"--input-shape": input_shape, "--dynamic-dims": dynamic_dims}
+        words = [word for option, value in chosen.items() if value for word in (option, value)]
+        words += [word for options in result.faster.values() for word in options]
+        words += [word for kind in allow_op or () for word in ("--allow-op", kind)]
+        words += ["--emit-only"] * emit_only + ["--no-check"] * (not check) + (["--", *atc_flags] if atc_flags else [])
+        cost = "the slowest thing to ask of ATC" if len(result.faster) > 1 else "slow on an NPU"
+        terminal.say(f"Using {' with '.join(result.faster)} is {cost}. For speed, and with your own sizes:", "yellow")
+        terminal.say(f"  {terminal.command_line('ascend', model, '-o', output, *words)}")
     if emit_only:
         terminal.say(f"Next: copy {output} to a host with CANN, and run `bash {folder.SCRIPT}` in it.")
         return
     with terminal.progress() as progress:
-        offline_model = driver.finish(output, progress)
+        offline_model = driver.finish(output, progress, terminal.say)
     terminal.say(f"Wrote {offline_model}.", "green")
     options = ["--backend", "om", *(["--dtype", dtype] if dtype else [])]
-    terminal.say(f"Next, on the NPU: {terminal.command_line('diff', model, offline_model, *options)}")
+    terminal.say(
+        f"To compare on the NPU with your own --inputs: {terminal.command_line('diff', model, offline_model, *options)}"
+    )
 
 
 def _say_problems(problems: Sequence["Problem"]) -> None:

@@ -55,7 +55,7 @@ def diff(
 
     source, target = open_pair(original, fused)
     if backend == "ascend-sim":
-        from moe_fuse.ascend.preflight import check_chip
+        from moe_fuse.ascend.backends import check_chip
 
         check_chip(soc)  # before the original's run, which may be long
     recording = Recording(source, target)

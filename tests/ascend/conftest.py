@@ -1,4 +1,5 @@
 import os
+import runpy
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -46,6 +47,30 @@ def calls(tmp_path, monkeypatch):
     monkeypatch.setenv("CALLS", str(folder))
     monkeypatch.setenv("ASCEND_HOME_PATH", str(STAND_INS))
     monkeypatch.setenv("PATH", os.pathsep.join([str(STAND_INS), str(Path(sys.executable).parent), os.environ["PATH"]]))
-    monkeypatch.setenv("PYTHONPATH", str(STAND_INS))
-    monkeypatch.delenv("ASCEND_CUSTOM_OPP_PATH", raising=False)
+    monkeypatch.setenv("ASCEND_CUSTOM_OPP_PATH", "")
     return folder
+
+
+@pytest.fixture
+def npu(calls, monkeypatch):
+    """Gives the programs that are started a device."""
+    monkeypatch.setenv("PYTHONPATH", str(STAND_INS / "npu"))
+
+
+@pytest.fixture
+def on_npu(calls, monkeypatch, capsys):
+    """Runs a script of the output folder in this process, with a fresh stand-in for pyACL."""
+
+    def run(script, *words):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+            patch.syspath_prepend(STAND_INS / "npu")
+            patch.syspath_prepend(script.parent)
+            patch.setattr(sys, "argv", [str(script), *map(str, words)])
+            patch.setattr(sys, "dont_write_bytecode", True)
+            sys.modules.pop("acl", None)
+            runpy.run_path(str(script), run_name="__main__")
+        return Outcome(stop.value.code, *capsys.readouterr())
+
+    yield run
+    for name in ("acl", "npu"):
+        sys.modules.pop(name, None)

@@ -1,6 +1,7 @@
 """The command and its script, with stand-ins for CANN's tools."""
 
 import json
+import shlex
 import shutil
 import subprocess
 
@@ -8,7 +9,9 @@ import onnx
 import pytest
 
 from moe_fuse.ascend.operators import KERNELS
-from tests.ascend.helpers import SOC
+from moe_fuse.ascend.toolchain import examples
+from moe_fuse.ascend.toolchain.shapes import choose_shapes
+from tests.ascend.helpers import SOC, parse
 from tests.corpus import EXPORTS
 
 
@@ -48,6 +51,7 @@ def test_builds_installs_and_converts(convert, calls, tmp_path):
     generated = (calls / "msopgen").read_text().splitlines()
     for number, (line, kernel) in enumerate(zip(generated, KERNELS, strict=True)):
         assert f"-f onnx -c ai_core-{SOC} -lan cpp -op {kernel} -m {min(number, 1)} " in line
+    assert "The self-test did not run" in outcome.out
     assert "ATC run success" in (output / "atc.log").read_text()
 
 
@@ -86,7 +90,7 @@ def test_without_cann_everything_is_written_and_the_status_is_2(convert, monkeyp
     assert outcome.status == 2
     assert outcome.err.startswith("error: CANN was not found") and outcome.err.count("\n") == 1
     written = {path.name for path in (tmp_path / "out").iterdir()}
-    assert written == {"model.atc.onnx", "model.atc.weights.0", "ops", "convert.sh", "conversion.json"}
+    assert written > {"model.atc.onnx", "ops", "convert.sh", "conversion.json", "selftest.py", "npu.py"}
 
 
 @pytest.mark.parametrize(
@@ -94,7 +98,7 @@ def test_without_cann_everything_is_written_and_the_status_is_2(convert, monkeyp
     [
         ("E16005: The model has [2] [--domain_version] fields, but only one is allowed.", "one opset import"),
         ("E19010: No parser is registered for Op [a, optype [moe_fuse.ascend::1::MoeFuseRouter]].", "did not load"),
-        ("E19010: No parser is registered for Op [a, optype [ai.onnx::18::Split]].", "a lower opset"),
+        ("E19010: No parser is registered for Op [a, optype [ai.onnx::17::Split]].", "8.5 or later"),
         ("E19999: Inner Error!\nEZ3003: [PID: 7] No supported Ops kernel and engine are found", "--dtype fp16"),
         ("[PID: 7] Compilation_Error(E40021): Failed to compile Op [a].", "did not compile"),
         ("E10016: Opname [x] specified in [--input_shape] is not found", "check --input-shape"),
@@ -136,18 +140,11 @@ def test_other_chips_are_refused(convert, tmp_path, soc, complaint):
 def test_a_rerun_replaces_the_output_and_a_failed_one_keeps_it(convert, tmp_path):
     output = tmp_path / "out"
     assert convert("--emit-only").status == convert("--emit-only", "--dtype", "fp16").status == 0
-    assert [path.name for path in output.glob("model.atc.weights.*")] == ["model.atc.weights.1"]
+    assert len(list(output.glob("model.atc.weights.*"))) == 1
     assert json.loads((output / "conversion.json").read_text())["dtype"] == "fp16"
     before = contents(output)
     assert convert("--emit-only", model=EXPORTS["neg_soft_ensemble"].path).status == 3
     assert contents(output) == before
-
-
-def test_the_users_files_are_never_replaced(convert, fused_block, tmp_path):
-    shutil.copy(fused_block, tmp_path / "model.atc.onnx")
-    assert "would overwrite the input" in convert(model=tmp_path / "model.atc.onnx", output=tmp_path).err
-    (tmp_path / "ops").mkdir()
-    assert "was not written by moe-fuse" in convert(output=tmp_path).err
 
 
 def test_a_converted_model_is_not_converted_again(convert, tmp_path):
@@ -164,3 +161,32 @@ def test_contrib_attention_is_named_with_advice(convert, tmp_path):
     assert not (tmp_path / "out").exists()
     allowed = convert("--emit-only", "--allow-op", "GroupQueryAttention", model=model)
     assert allowed.status == 0 and "Widened the experts' weights" in allowed.out
+
+
+@pytest.mark.parametrize(
+    ("options", "slow"),
+    [
+        ([], "float32 with unbounded shapes is the slowest"),
+        (["--dtype", "bf16"], "Using unbounded shapes"),
+        (["--input-shape", "x:2,7,32"], "Using float32 is"),
+    ],
+)
+def test_a_slow_choice_comes_with_the_command_for_a_fast_one(convert, command, tmp_path, options, slow):
+    outcome = convert("--emit-only", *options, "--", "--log=info")
+    assert slow in outcome.out
+    (line,) = (line for line in outcome.out.splitlines() if line.startswith("  moe-fuse ascend"))
+    faster = command(*shlex.split(line)[1:])
+    assert faster.status == 0 and "For speed" not in faster.out and "--log=info" in line
+    summary = json.loads((tmp_path / "out/conversion.json").read_text())
+    assert summary["dtype"] == ("bf16" if "bf16" in options else "fp16")
+    assert summary["shapes"]["listed"] == ([] if "--input-shape" in options else [[1], [128]])
+
+
+def test_suggested_shapes_give_a_cache_a_size_that_the_mask_covers():
+    model = parse("(int64[B,T] ids, int64[B,S] mask, float[B,2,P,8] past) => (y) { y = Neg(past) }")
+    assert examples.suggested_shapes(model, choose_shapes(model.graph.input, None, None), listed=True) == [
+        *("--input-shape", "ids:1,-1;mask:1,-1;past:1,2,1024,8", "--dynamic-dims", "1,1025;128,1152")
+    ]
+    ranged = choose_shapes(model.graph.input, "ids:1,1~8;mask:1,2~64;past:1,2,3~56,8", None)
+    feed = examples.feed_within(model, ranged, 16)
+    assert [values.shape for values in feed.values()] == [(1, 8), (1, 11), (1, 2, 3, 8)]

@@ -53,7 +53,7 @@ def shape_options(inputs, kind):
 def convert_and_compare(command, model, output, conversion_options, diff_options):
     steps = [command("ascend", model, "-o", output, "--soc", SOC, *conversion_options)]
     steps += [command("diff", model, om, "--backend", "om", *diff_options) for om in output.glob("*.om")]
-    for log in output.glob("*.log"):
+    for log in (*output.glob("*.log"), *output.glob("selftest-report*")):
         print(f"--- {log.name}", log.read_text(errors="replace")[-20_000:], sep="\n")
     print(*(step.out + step.err for step in steps), sep="\n")
     assert [step.status for step in steps] == [0, 0]

@@ -8,13 +8,13 @@ import pytest
 
 import moe_fuse
 from moe_fuse.arrays import BFLOAT16, FLOAT16, FLOAT32
-from moe_fuse.ascend import conversion, graphs, operators
+from moe_fuse.ascend import conversion, operators
 from moe_fuse.ascend.backends import sim_runner
-from moe_fuse.ascend.draft import ATC_DOMAIN
-from moe_fuse.ascend.equivalents import EQUIVALENTS
-from moe_fuse.ascend.lowering import lower
+from moe_fuse.ascend.lowering import ATC_DOMAIN, from_atc, lower
+from moe_fuse.ascend.lowering.rules import RULES
 from moe_fuse.errors import CheckError, MoeFuseError
 from moe_fuse.files import open_model, tensors
+from moe_fuse.graph import facts
 from tests.ascend.helpers import SOC, normal, parse, run_stock, saved, worst_token_error
 from tests.corpus import EXPORTS, for_exports
 
@@ -38,7 +38,7 @@ def test_corpus(export, tmp_path):
     assert {node.domain for node in written.graph.node} == {ATC_DOMAIN, operators.DOMAIN}
     keys = {entry.key for tensor in written.graph.initializer for entry in tensor.external_data}
     assert keys == {"location", "length"}
-    onnx.save(graphs.with_domain_renamed(written, ATC_DOMAIN, ""), path.with_name("standard.onnx"))
+    onnx.save(from_atc(written), path.with_name("standard.onnx"))
     onnx.checker.check_model(path.with_name("standard.onnx"), full_check=True)
 
     expected = run_stock(export.path, feeds)
@@ -63,6 +63,12 @@ def test_packed_weights_are_widened_to_the_same_values(weights, stored, tmp_path
     assert worst_token_error(emulate(model, export.inputs())[0], expected[0]) < 1e-5
 
 
+def test_packed_dense_matrices_are_unpacked(tmp_path):
+    model = fused(EXPORTS["mixtral_gather_dynamo"], tmp_path, dense="int8")
+    assert "DenseMatmul" in {node.op_type for node in model.proto.graph.node}
+    assert conversion.emit(model.path, tmp_path / "out", soc=SOC).agreement["worst_error"] < 1e-5
+
+
 def test_lossy_cpu_arithmetic_is_not_held_against_the_lowered_model(tmp_path):
     model = fused(EXPORTS["hand_gather_swiglu"], tmp_path, compute="int8")
     assert conversion.emit(model.path, tmp_path / "out", soc=SOC).agreement["worst_error"] < 1e-5
@@ -81,7 +87,7 @@ def test_a_block_in_a_branch(taken, fused_block, tmp_path):
 
 
 def test_a_wrong_lowering_is_caught_and_nothing_is_written(monkeypatch, tmp_path):
-    monkeypatch.setitem(EQUIVALENTS, ("", "RMSNormalization"), lambda site: [site.input(0)])
+    monkeypatch.setitem(RULES, ("", "RMSNormalization"), lambda site: [site.input(0)])
     with pytest.raises(CheckError, match="differs from the fused one"):
         conversion.emit(EXPORTS["gptoss_gather_dynamo"].path, tmp_path / "out", soc=SOC)
     assert not (tmp_path / "out").exists()
@@ -109,16 +115,16 @@ def test_dtype_narrows_the_weights_and_keeps_routing_and_angles(name, option, dt
     assert rounding / 2 < agreement["median_error"] < 10 * rounding
 
     lowered = lower(model, option).proto
-    types = graphs.infer_types(lowered)
+    types = facts.infer_types(lowered)
     producers = {output: node for node in lowered.graph.node for output in node.output}
     pending = [n.input[0] for n in lowered.graph.node if n.op_type in ("MoeFuseRouter", "Cos", "ArgMax")]
     while pending:
         value = pending.pop()
-        assert graphs.dtype_of(types, value) not in (FLOAT16, BFLOAT16)
+        assert facts.dtype_of(types, value) not in (FLOAT16, BFLOAT16)
         if value in producers and producers[value].op_type not in ("MatMul", "Gemm", "Shape"):
             pending += filter(None, producers[value].input)
     large = [tensor for tensor in lowered.graph.initializer if tensors.is_external(tensor)]
-    wide = sum(tensors.byte_size(tensor) for tensor in large if graphs.dtype_of(types, tensor.name) != dtype)
+    wide = sum(tensors.byte_size(tensor) for tensor in large if facts.dtype_of(types, tensor.name) != dtype)
     assert wide < sum(map(tensors.byte_size, large)) / 4
 
     (found, *_), (expected, *_) = emulate(model, export.inputs(), option), run_stock(export.path, export.inputs())

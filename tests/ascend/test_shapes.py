@@ -1,8 +1,8 @@
 import pytest
 from onnx import TensorProto, helper
 
-from moe_fuse.ascend.driver import atc_flags
-from moe_fuse.ascend.shapes import choose_shapes, left_free
+from moe_fuse.ascend.toolchain.driver import atc_flags, shared_flags
+from moe_fuse.ascend.toolchain.shapes import choose_shapes, left_free
 from moe_fuse.errors import MoeFuseError
 
 INPUTS = [
@@ -16,7 +16,7 @@ INPUTS = [
     ("input_shape", "dynamic_dims", "kind", "flags"),
     [
         (None, None, "ranged", ["--input_shape=ids:-1,-1;cache:0:-1,2,-1;step:"]),
-        ("ids:1,8;cache:0:1,2,0", None, "static", ["--input_shape=ids:1,8;cache:0:1,2,0;step:"]),
+        ("ids:1,8;cache:0:1,2,4", None, "static", ["--input_shape=ids:1,8;cache:0:1,2,4;step:"]),
         ("ids:4, 1~512", None, "ranged", ["--input_shape=ids:4,1~512;cache:0:4,2,-1;step:"]),
         (
             "cache:0:1,2,-1;ids:1,-1",
@@ -38,6 +38,8 @@ def test_shapes_are_completed_in_the_users_order(input_shape, dynamic_dims, kind
         ("ids:1x8", None, "cannot read"),
         ("1,8", None, "cannot read"),
         ("ids:1,8;ids:1,9", None, "twice"),
+        ("ids:1,8;cache:0:1,2,0", None, "'cache:0' has a size of 0.*masked cache"),
+        ("ids:1,-1;cache:0:1,2,0", "1;8", "size of 0"),
         ("ids:1,9~3", None, "is empty"),
         ("ids:8", None, r"the model's is \?,\?"),
         ("cache:0:1,3,1", None, r"the model's is \?,2,\?"),
@@ -73,3 +75,16 @@ def test_the_users_precision_replaces_ours(flag):
 def test_a_flag_that_we_set_cannot_be_passed_through():
     with pytest.raises(MoeFuseError, match="use --soc"):
         atc_flags("Ascend910B3", choose_shapes(INPUTS, None, None), ["--soc_version", "Ascend310"])
+
+
+def test_tiny_models_get_the_users_precision_and_no_flag_that_names_a_node():
+    flags = atc_flags(
+        "Ascend910B3", choose_shapes(INPUTS, None, None), ["--precision_mode", "force_fp16", "--out_nodes", "a:0"]
+    )
+    assert shared_flags(flags) == [
+        "--framework=5",
+        "--soc_version=Ascend910B3",
+        "--input_format=ND",
+        "--precision_mode",
+        "force_fp16",
+    ]

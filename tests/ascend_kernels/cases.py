@@ -12,7 +12,8 @@ from numpy.testing import assert_array_equal
 from onnx import helper
 
 from moe_fuse.arrays import FLOAT32, FLOAT_TYPES
-from moe_fuse.ascend import emulator, operators
+from moe_fuse.ascend import operators
+from moe_fuse.ascend.emulation import emulator
 from moe_fuse.ascend.operators import MoeFuseCombine, MoeFuseDispatch, MoeFuseRouter
 from moe_fuse.operators import reference
 from moe_fuse.operators.builder import Builder

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from moe_fuse.arrays import BFLOAT16
-from moe_fuse.ascend import emulator
+from moe_fuse.ascend.emulation import emulator
 from moe_fuse.ascend.operators import MoeFuseGroupedMatmul
 from moe_fuse.operators import reference
 

@@ -7,7 +7,8 @@ import pytest
 from onnx import helper
 
 from moe_fuse.arrays import BFLOAT16, FLOAT16, FLOAT32
-from moe_fuse.ascend import emulator, limits, operators
+from moe_fuse.ascend import limits, operators
+from moe_fuse.ascend.emulation import emulator
 from moe_fuse.ascend.operators import (
     MoeFuseActivation,
     MoeFuseCombine,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from moe_fuse.arrays import FLOAT32
-from moe_fuse.ascend import emulator
+from moe_fuse.ascend.emulation import emulator
 from moe_fuse.ascend.operators import MoeFuseActivation, MoeFuseCombine, MoeFuseDispatch, MoeFuseRouter
 from tests.ascend_kernels import builds
 

@@ -8,7 +8,7 @@
 
 namespace emulator {
 
-// The structs and the entry point are mirrored in moe_fuse/ascend/emulator.py.
+// The structs and the entry point are mirrored in moe_fuse/ascend/emulation/emulator.py.
 struct Tensor {
   const void* data;
   const int64_t* sizes;

@@ -64,6 +64,10 @@ void WaitFlag(int32_t id) {
 template <TPosition source, TPosition target, int32_t depth>
 class TQueBind {
  public:
+  // Not defaulted, or the test that compiles kernels as device code would take them for the host's.
+  TQueBind() {}
+  ~TQueBind() {}
+
   template <typename T>
   LocalTensor<T> AllocTensor() {
     emulator::Core& core = emulator::Enter("AllocTensor");

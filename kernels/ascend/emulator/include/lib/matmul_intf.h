@@ -55,6 +55,8 @@ class MatmulImpl {
   static_assert(!A::isTrans && B::isTrans);
 
  public:
+  MatmulImpl() {}  // Not defaulted, as in TQueBind.
+
   void SetSubBlockIdx(uint8_t) {}
 
   void Init(const optiling::TCubeTiling* tiling, TPipe*) {

@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
 # Turns model.atc.onnx into an .om: builds the operators in ops/, installs them in opp/ and runs ATC.
-# It needs the CANN toolkit and nothing else:
+# If there is an NPU, it then runs selftest.py. It needs the CANN toolkit and nothing else:
 #
 #   source /usr/local/Ascend/ascend-toolkit/set_env.sh
 #   bash convert.sh [MORE_ATC_FLAGS]
 #
-# Exit status: 0 done, 1 a step failed, 2 a tool is missing.
+# Exit status: 0 done, 1 a step failed, 2 a tool is missing or a file of yours is in the way.
 set -euo pipefail
 shopt -s nullglob
 
@@ -15,9 +15,41 @@ atc_flags=(
   @ATC_FLAGS@
 )
 
+record=.moe-fuse.sha256 # the files that moe-fuse wrote here; no other is removed or replaced
+log_heading="# written by convert.sh of moe-fuse"
+# ATC adds the host's system and architecture to the name when shapes are ranged.
+om_names=(model.om model_linux_aarch64.om model_linux_x86_64.om)
+
 fail() {
   printf '%s\n' "$2" >&2
   exit "$1"
+}
+
+in_the_way() {
+  fail 2 "$here/$1 was not written by moe-fuse, or was changed since; move it away"
+}
+
+start_log() {
+  if [[ -L $1 ]] || [[ -e $1 && $(head -n 1 "$1" 2>/dev/null | tr -d '\000') != "$log_heading" ]]; then
+    in_the_way "$1"
+  fi
+  echo "$log_heading" >"$1"
+}
+
+remove_earlier_om() {
+  for om in "${om_names[@]}"; do
+    [[ -e $om || -L $om ]] || continue
+    [[ -f $om && ! -L $om && -f $record ]] && grep -qxF "$(sha256sum "$om")" "$record" || in_the_way "$om"
+    rm "$om"
+  done
+}
+
+# opp/installed lists the package's files, so that whatever else is in opp/ stays.
+uninstall_operators() {
+  [[ ! -e opp || -f opp/built-from ]] || in_the_way opp
+  mkdir -p opp
+  : >opp/built-from
+  [[ ! -f opp/installed ]] || (cd opp && xargs -0 rm -f -- <installed)
 }
 
 require_cann() {
@@ -37,7 +69,8 @@ build_operators() {
   # msopgen refuses links, non-ASCII paths and files that others may write; CANN's scripts split paths at spaces.
   scratch=$(realpath "$(mktemp -d)")
   trap 'rm -rf "$scratch"' EXIT
-  rm -rf opp build.log
+  start_log build.log
+  uninstall_operators
   cp -r ops "$scratch/ops"
   chmod -R go-w "$scratch"
   cd "$scratch"
@@ -64,9 +97,10 @@ build_operators() {
 
   cd "$here"
   chmod -R u+w "$scratch/opp"
-  cp -a "$scratch/opp" opp
   # The installer's own file names the temporary folder.
-  rm -f opp/vendors/*/bin/set_env.bash
+  rm -f "$scratch"/opp/vendors/*/bin/set_env.bash
+  (cd "$scratch/opp" && find . ! -type d -print0) >opp/installed
+  cp -a "$scratch/opp/." opp
   cat >opp/set_env.bash <<'EOF'
 for vendor in "$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)"/vendors/*/; do
   export ASCEND_CUSTOM_OPP_PATH=${vendor%/}${ASCEND_CUSTOM_OPP_PATH:+:$ASCEND_CUSTOM_OPP_PATH}
@@ -87,13 +121,13 @@ advice_for() {
       if [[ $2 == *MoeFuse* ]]; then
         echo "ATC did not load the plugins in opp/; delete that folder to rebuild it, and read build.log"
       else
-        echo "This CANN cannot parse the operator at this opset; export at a lower opset, or use a newer CANN"
+        echo "This CANN cannot parse the operator; use CANN 8.5 or later, and check each --allow-op"
       fi
       ;;
     E10501 | EZ0501) echo "The operator has no prototype; install CANN's operator package for $soc, and rebuild opp/" ;;
     EZ3002 | EZ3003) echo "No kernel takes the operator's types; try --dtype fp16, or install CANN's kernels for $soc" ;;
     E40021) echo "A kernel did not compile; run again with --log=debug, and report it if its name starts with MoeFuse" ;;
-    E10002 | E10016 | E1003[156] | E1004[06]) echo "ATC refused the shapes; check --input-shape and --dynamic-dims" ;;
+    E10002 | E1001[16] | E1003[156] | E1004[06]) echo "ATC refused the shapes; check --input-shape and --dynamic-dims" ;;
     E10001) echo "ATC refused a flag's value; compare it with atc --help" ;;
     E19022) echo "The model does not fit in memory; use --dtype fp16 or bf16, or smaller shapes" ;;
     EC0010 | E40002) echo "ATC cannot use this Python; put the python3 that has CANN's packages first on PATH" ;;
@@ -115,26 +149,35 @@ explain_atc_failure() {
   echo "${first:-it gave no error code}. Run again with --log=debug among ATC's flags"
 }
 
+# Leaves the .om's name in $om.
 run_atc() {
-  rm -f model.om model_*_*.om
-  if ! atc "${atc_flags[@]}" "$@" >atc.log 2>&1 </dev/null; then
-    rm -f model.om model_*_*.om
+  start_log atc.log
+  if ! atc "${atc_flags[@]}" "$@" >>atc.log 2>&1 </dev/null; then
+    rm -f "${om_names[@]}"
     fail 1 "ATC failed: $(explain_atc_failure); the log is $here/atc.log"
   fi
-  # ATC adds the host's system and architecture to the name when shapes are ranged.
-  for om in model.om model_*_*.om; do
+  for om in "${om_names[@]}"; do
     if [[ -f $om ]]; then
-      printf '%s\n' "$here/$om"
+      sha256sum "$om" >>"$record"
       return
     fi
   done
   fail 1 "ATC reported success but wrote no .om; check the flags that were passed to it; the log is $here/atc.log"
 }
 
+run_selftest() {
+  if python3 -c "import numpy" 2>/dev/null; then
+    python3 selftest.py --if-device </dev/null || exit 1
+  else
+    echo "The self-test did not run: the first python3 on PATH has no numpy."
+  fi
+}
+
 cd "$(dirname "${BASH_SOURCE[0]}")"
 here=$PWD
 umask 022
 require_cann
+remove_earlier_om
 if ! build_inputs | cmp -s - opp/built-from; then
   echo "== Building the operators"
   build_operators
@@ -143,3 +186,6 @@ fi
 source opp/set_env.bash
 echo "== Running ATC"
 run_atc "$@"
+echo "== Running the self-test"
+run_selftest
+printf '%s\n' "$here/$om"

@@ -9,10 +9,11 @@ import onnx
 from onnx import GraphProto, NodeProto, helper
 
 from moe_fuse.arrays import FLOAT32, Array
-from moe_fuse.ascend import emulator, graphs, operators, rounding
-from moe_fuse.ascend.draft import Draft
+from moe_fuse.ascend import operators
+from moe_fuse.ascend.emulation import emulator, rounding
+from moe_fuse.ascend.lowering.draft import Constant
 from moe_fuse.errors import CheckError
-from moe_fuse.passes.functions import all_nodes, subgraphs
+from moe_fuse.graph import facts, walk
 
 Values = dict[str, Any]  # by name: an array, or a list of them for a sequence
 
@@ -24,11 +25,10 @@ class Launch(NamedTuple):
 
 
 class Simulation:
-    """Takes over `draft`. Weights are fed to one node at a time, so memory does not grow with the layers."""
+    """Takes over `model`. Weights are fed to one node at a time, so memory does not grow with the layers."""
 
-    def __init__(self, draft: Draft, soc: str) -> None:
-        self._model, self._soc = draft.proto, soc
-        self._constants = {tensor.name: draft.constants[tensor.name] for tensor in draft.proto.graph.initializer}
+    def __init__(self, model: onnx.ModelProto, constants: Mapping[str, Constant], soc: str) -> None:
+        self._model, self._constants, self._soc = model, constants, soc
         self._types = rounding.round_explicitly(self._model)
         self.launches: list[Launch] = []  # of the last run
 
@@ -40,7 +40,7 @@ class Simulation:
         return self._run_graph(self._model.graph, values, names)
 
     def _run_graph(self, graph: GraphProto, values: Values, results: Sequence[str]) -> list[Array]:
-        last_read = {name: position for position, node in enumerate(graph.node) for name in graphs.reads(node)}
+        last_read = {name: position for position, node in enumerate(graph.node) for name in walk.reads(node)}
         last_read |= dict.fromkeys(results, len(graph.node))
         end = 0
         for ours, run in itertools.groupby(graph.node, _holds_our_nodes):
@@ -72,8 +72,10 @@ class Simulation:
     def _run_standard(self, nodes: list[NodeProto], values: Values, needed: list[str]) -> list[Any]:
         if not needed:
             return []
-        read = dict.fromkeys(name for node in nodes for name in graphs.reads(node))
-        feeds = {name: self._value(name, values) for name in read if name in values or name in self._constants}
+        read = dict.fromkeys(name for node in nodes for name in walk.reads(node))
+        inner = {t.name for node in nodes for g in walk.subgraphs(node) for s in walk.graphs(g) for t in s.initializer}
+        known = (name for name in read if name in values or (name in self._constants and name not in inner))
+        feeds = {name: self._value(name, values) for name in known}
         graph = helper.make_graph(nodes, "part", list(itertools.starmap(_describe, feeds.items())), [])
         for name in needed:
             graph.output.add(name=name)
@@ -86,12 +88,12 @@ class Simulation:
         return values[name] if name in values else self._constants[name].array()
 
     def _as_declared(self, name: str, value: Any) -> Any:
-        dtype = graphs.dtype_of(self._types, name)
+        dtype = facts.dtype_of(self._types, name)
         return value if dtype is None else np.asarray(value, dtype)
 
 
 def _holds_our_nodes(node: NodeProto) -> bool:
-    inner = (child for graph in subgraphs(node) for child in all_nodes(graph))
+    inner = (child for graph in walk.subgraphs(node) for child in walk.nodes(graph))
     return any(each.domain == operators.DOMAIN for each in (node, *inner))
 
 

@@ -32,13 +32,17 @@ class Shapes:
         axes = [axis for name, sizes in self.inputs.items() for axis in zip(sizes, shapes[name], strict=True)]
         if self.listed and [size for choice, size in axes if choice == ANY] not in self.listed:
             return False
-        return all(choice == ANY or _nearest(choice, size) == size for choice, size in axes)
+        return all(choice == ANY or nearest(choice, size) == size for choice, size in axes)
 
-    def example(self, preferred: int) -> dict[str, list[int | None]]:
-        """Sizes that are accepted, near `preferred` where there is a range. None stands for any size."""
-        free = iter(self.listed[0] if self.listed else ())
+    @property
+    def is_unbounded(self) -> bool:
+        return not self.listed and any(ANY in sizes for sizes in self.inputs.values())
+
+    def fixed(self, entry: int = 0) -> dict[str, list[int | None]]:
+        """The sizes that leave no choice, given that entry of the listed shapes. None stands for the others."""
+        free = iter(self.listed[entry] if self.listed else ())
         return {
-            name: [next(free, None) if choice == ANY else _nearest(choice, preferred) for choice in sizes]
+            name: [next(free, None) if size == ANY else None if "~" in size else int(size) for size in sizes]
             for name, sizes in self.inputs.items()
         }
 
@@ -49,7 +53,7 @@ class Shapes:
         return flags
 
 
-def _nearest(choice: str, size: int) -> int:
+def nearest(choice: str, size: int) -> int:
     low, _, high = choice.partition("~")
     return min(max(size, int(low)), int(high or low))
 
@@ -83,7 +87,14 @@ def choose_shapes(inputs: Sequence[onnx.ValueInfoProto], input_shape: str | None
             if not tensor.HasField("shape"):
                 raise MoeFuseError(f"the model gives no shape for input {name!r}; give it with --input-shape")
             chosen[name] = [_fixed_size(axis) or by_axis_name.get(axis.dim_param, ANY) for axis in tensor.shape.dim]
-    return Shapes(chosen, _parse_dynamic_dims(dynamic_dims, chosen) if dynamic_dims else [])
+    shapes = Shapes(chosen, _parse_dynamic_dims(dynamic_dims, chosen) if dynamic_dims else [])
+    empty = [name for name, sizes in shapes.fixed().items() if 0 in sizes]
+    if empty and shapes.kind != "ranged":
+        raise MoeFuseError(
+            f"input {empty[0]!r} has a size of 0, which ATC refuses in a static shape (E10011); give that axis -1, or "
+            "use a masked cache of fixed size, as `moe-fuse export --context` writes"
+        )
+    return shapes
 
 
 def left_free(shapes: Shapes, input_shape: str | None) -> list[str]:

@@ -4,41 +4,53 @@ onnxruntime's CPU provider has almost no bfloat16 kernels, and skips the roundin
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime as ort
-from onnx import NodeProto, TensorProto, numpy_helper
+from onnx import TensorProto
 
 from moe_fuse import runtime
-from moe_fuse.arrays import BFLOAT16, FLOAT16, FLOAT32
-from moe_fuse.ascend import graphs, names, operators
+from moe_fuse.arrays import BFLOAT16, FLOAT16, FLOAT32, Array
+from moe_fuse.ascend import operators
+from moe_fuse.ascend.lowering.precision import HALF_KINDS, through_float32
 from moe_fuse.errors import CheckError
+from moe_fuse.graph import edit, facts, names, walk
 from moe_fuse.operators import definitions
 from moe_fuse.operators.builder import Builder
 
-_HALF_KINDS = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _FATAL_ONLY = 4
-_ANY_TYPE = {"Cast", "Constant", "Gather", "Identity", "If", "Shape"}  # run as they are, on either type
+_ANY_TYPE = {"Cast", "Gather", "Identity", "If", "Shape"}  # run as they are, on either type
 
 
-def round_explicitly(model: onnx.ModelProto) -> graphs.Types:
+class Reference:
+    """A lowered model on a stock onnxruntime, with every 16-bit result rounded. `data_folder` holds its weights."""
+
+    def __init__(self, model: onnx.ModelProto, data_folder: Path | None = None) -> None:
+        self._model, self._data_folder = copy.deepcopy(model), data_folder
+        types = round_explicitly(self._model)
+        self.dtypes = {dtype for name in types if (dtype := facts.dtype_of(types, name)) is not None}
+
+    def run(self, feeds: Mapping[str, Array]) -> list[Array]:
+        return run(self._model, [feeds[value.name] for value in self._model.graph.input], self._data_folder)
+
+
+def round_explicitly(model: onnx.ModelProto) -> facts.Types:
     """Rewrites every standard node that touches 16-bit floats. Returns the types of the values that were there."""
-    names.name_values(model.graph)
-    types = graphs.infer_types(model)
-    builder = Builder(graphs.opset_of(model), "moe_fuse.rounding/")
-    for graph in graphs.graphs_in(model.graph):
+    names.make_values_unique(model.graph)
+    types = facts.infer_types(model)
+    builder = Builder(facts.opset_of(model), "moe_fuse.rounding/")
+    for graph in walk.graphs(model.graph):
         builder.nodes = []
         for node in graph.node:
             if node.domain in (definitions.DOMAIN, operators.DOMAIN) or node.op_type in _ANY_TYPE:
                 builder.nodes.append(node)
             else:
                 through_float32(builder, node, types)
-        graphs.set_nodes(graph, builder.nodes)
-        graph.ClearField("value_info")
+        edit.set_nodes(graph, builder.nodes)
     return types
 
 
@@ -67,31 +79,12 @@ def _widen_boundary(graph: onnx.GraphProto) -> None:
     """NumPy cannot pass bfloat16 to onnxruntime. The order of the inputs and outputs stays, but names change."""
     before, after = Builder(0, "moe_fuse.input/"), Builder(0, "moe_fuse.output/")
     for value in graph.input:
-        if (kind := value.type.tensor_type.elem_type) in _HALF_KINDS:
+        if (kind := value.type.tensor_type.elem_type) in HALF_KINDS:
             inner, value.name = value.name, before.name("wide")
             before.node("Cast", [value.name], [inner], to=kind)
             value.type.tensor_type.elem_type = TensorProto.FLOAT
     for value in graph.output:
-        if value.type.tensor_type.elem_type in _HALF_KINDS:
+        if value.type.tensor_type.elem_type in HALF_KINDS:
             value.name = after.cast(value.name, FLOAT32)
             value.type.tensor_type.elem_type = TensorProto.FLOAT
-    graphs.set_nodes(graph, [*before.nodes, *graph.node, *after.nodes])
-
-
-def through_float32(builder: Builder, node: NodeProto, types: graphs.Types) -> None:
-    """Adds `node` with casts around it."""
-    inputs = [builder.cast(name, FLOAT32) if _is_half(types, name) else name for name in node.input]
-    outputs = [builder.name("wide") if _is_half(types, name) else name for name in node.output]
-    wide = NodeProto(name=node.name, domain=node.domain, op_type=node.op_type, input=inputs, output=outputs)
-    wide.attribute.extend(node.attribute)
-    for attribute in wide.attribute:
-        if attribute.t.data_type in _HALF_KINDS:
-            attribute.t.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(attribute.t).astype(FLOAT32)))
-    builder.nodes.append(wide)
-    for result, name in zip(outputs, node.output, strict=True):
-        if result != name:
-            builder.node("Cast", [result], [name], to=types[name].tensor_type.elem_type)
-
-
-def _is_half(types: graphs.Types, name: str) -> bool:
-    return name in types and types[name].tensor_type.elem_type in _HALF_KINDS
+    edit.set_nodes(graph, [*before.nodes, *graph.node, *after.nodes])

@@ -1,14 +1,16 @@
 """Turns the `moe_fuse` nodes into the nodes of the Ascend kernels, with their weights and their function bodies."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from onnx import FunctionProto, NodeProto
+from onnx import FunctionProto, NodeProto, helper
 
-from moe_fuse.arrays import FLOAT32, Array, DType
-from moe_fuse.ascend import graphs, operators
-from moe_fuse.ascend.draft import Constant, Draft
+from moe_fuse.arrays import FLOAT32, Array, DType, Shape
+from moe_fuse.ascend import operators
+from moe_fuse.ascend.lowering.draft import Constant, Draft
+from moe_fuse.ascend.lowering.vocabulary import OPSET
 from moe_fuse.errors import CheckError
+from moe_fuse.graph import edit, facts, walk
 from moe_fuse.operators import bodies, definitions, storage
 from moe_fuse.operators.bodies import experts, routing
 from moe_fuse.operators.builder import Builder
@@ -17,37 +19,49 @@ from moe_fuse.operators.definitions import GroupedMatmul
 _PACKED_INPUTS = ("weights", "scales", "zero_points")
 
 
-def lower_fused_nodes(draft: Draft, types: graphs.Types, opset: int) -> None:
-    """The bodies are written for `opset`."""
+def lower_fused_nodes(draft: Draft) -> None:
     functions: dict[str, FunctionProto] = {}
     plain_weights: dict[tuple[object, ...], str] = {}  # layers that share their experts still do
 
-    def replace(builder: Builder, node: NodeProto) -> bool:
-        if node.domain != definitions.DOMAIN:
-            return False
-        if (dtype := graphs.dtype_of(types, node.input[0])) is None:
+    def replace(node: NodeProto) -> list[NodeProto]:
+        if definitions.operator_of(node) not in operators.LOWERED:
+            return [node]
+        if (dtype := facts.dtype_of(draft.types, node.input[0])) is None:
             raise CheckError(
                 f"the type of the input of node {node.name!r} is unknown; run ONNX's shape inference first"
             )
-        weights = None
+        builder = draft.builder_for(node)
         if node.op_type == GroupedMatmul.__name__:
-            weights = _plain_weights(draft, node, dtype)
             key = (dtype, node.input[1], *node.input[6:])
             if key not in plain_weights:
-                plain_weights[key] = draft.add_constant(builder.name("weights"), weights)
+                plain_weights[key] = draft.add_constant(builder.name("weights"), _plain_weights(draft, node, dtype))
             node.input[1] = plain_weights[key]
         operators.expand(builder, node, dtype)
         builder.nodes[-1].name = node.name
         for added in builder.nodes:
-            function = _function(added, opset, dtype, weights)
+            function = _record(draft, added)
             added.overload = function.overload
             functions[function.overload] = function
-        return True
+        return builder.nodes
 
-    draft.rewrite(replace)
+    for graph in walk.graphs(draft.proto.graph):
+        edit.set_nodes(graph, [added for node in graph.node for added in replace(node)])
     draft.proto.ClearField("functions")
     draft.proto.functions.extend(functions.values())
     draft.proto.opset_import.add(domain=operators.DOMAIN, version=operators.VERSION)
+
+
+def _record(draft: Draft, node: NodeProto) -> FunctionProto:
+    """Notes the type of what passes between the kernels of one fused node, and returns the node's function."""
+    op = operators.kernel_of(node)
+    found = (facts.dtype_of(draft.types, name) for name in node.input)
+    dtypes = [usual if dtype is None else dtype for dtype, usual in zip(found, op.signatures[0], strict=False)]
+    shapes = [tuple(size or 0 for size in facts.shape_of(draft.types, name) or ()) for name in node.input]
+    if node.output[0] not in draft.types:
+        width = shapes[1][1] if isinstance(op, operators.MoeFuseGroupedMatmul) else None
+        kind = helper.np_dtype_to_tensor_dtype(getattr(op, "output_type", dtypes[0]))
+        draft.types[node.output[0]] = helper.make_tensor_type_proto(kind, [None, width])
+    return function_of(op, dtypes, shapes)
 
 
 def _plain_weights(draft: Draft, node: NodeProto, dtype: DType) -> Constant:
@@ -77,11 +91,9 @@ def _plain_weights(draft: Draft, node: NodeProto, dtype: DType) -> Constant:
     return Constant(FLOAT32, (stored.shape[0], op.weight_rows, op.in_features), matrices).astype(dtype, node.input[1])
 
 
-def _function(node: NodeProto, opset: int, dtype: DType, weights: Constant | None) -> FunctionProto:
-    """`dtype` is the type of the block's rows, which is the only type that a body looks up."""
-    op = operators.kernel_of(node)
-    types = dict.fromkeys(op.inputs[: len(node.input)], dtype)
-    rows, columns = weights.shape[1:] if weights else (0, 0)
+def function_of(op: operators.Kernel, dtypes: Sequence[DType], shapes: Sequence[Shape]) -> FunctionProto:
+    """A node's body, given its inputs. Of their sizes it needs only those of weights, and the width of products."""
+    types = dict(zip(op.inputs, dtypes, strict=False))
 
     def generate(body: Builder) -> list[str]:
         match op:
@@ -92,13 +104,14 @@ def _function(node: NodeProto, opset: int, dtype: DType, weights: Constant | Non
             case operators.MoeFuseCombine():
                 return experts.combine(body, op, types)
             case operators.MoeFuseGather():
-                return [body.cast(experts.gather_rows(body, op.k, types), dtype)]
+                return [body.cast(experts.gather_rows(body, op.k, types), dtypes[0])]
             case operators.MoeFuseGroupedMatmul():
+                _, rows, columns = shapes[1]
                 return experts.grouped_matmul(body, GroupedMatmul(columns, rows), types | {"x": op.output_type})
             case _:
                 settings = dataclasses.asdict(op)
-                del settings["output_type"]
-                step = GroupedMatmul(columns, rows // (1 + settings["gated"]), **settings)
+                dtype = settings.pop("output_type")
+                step = GroupedMatmul(0, shapes[0][1] // (1 + settings["gated"]), **settings)
                 return [body.cast(experts.epilogue(body, step, "products"), dtype)]
 
-    return bodies.define(operators.DOMAIN, op, opset, types, generate)
+    return bodies.define(operators.DOMAIN, op, OPSET, types, generate)

@@ -4,36 +4,36 @@ All other arithmetic stays in float32, as do the model's inputs and outputs. A v
 gains a 16-bit twin where a converted node reads or writes it; the casts that nothing reads are pruned afterwards.
 """
 
-from onnx import GraphProto, NodeProto, defs, helper
+from onnx import GraphProto, NodeProto, TensorProto, defs, helper, numpy_helper
 
 from moe_fuse.arrays import FLOAT32, DType
-from moe_fuse.ascend import graphs
-from moe_fuse.ascend.draft import Draft
+from moe_fuse.ascend.lowering.draft import Draft
+from moe_fuse.ascend.lowering.vocabulary import OPSET
 from moe_fuse.errors import MoeFuseError
+from moe_fuse.graph import edit, facts, walk
 from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import DOMAIN
-from moe_fuse.passes.functions import all_nodes
 
-_PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv", "GroupedMatmul"}
+HALF_KINDS = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_PRODUCTS = {"MatMul", "Einsum", "Conv", "GroupedMatmul"}
 # They give the same values whether rounding comes before or after them.
 _MOVES = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Expand", "Tile"}
 _MOVES |= {"Slice", "Split", "Concat", "Gather", "GatherND", "GatherElements"}
 _MEASURES = {"Shape", "Size"}
 # Rounding their input changes a choice of experts, or turns a rotary angle by whole radians.
-_SENSITIVE = {"MoERouter", "MoEDispatch", "TopK", "ArgMax", "Cos", "Sin"}
+_SENSITIVE = {"MoERouter", "MoEDispatch", "TopK", "ArgMax", "ArgMin", "Cos", "Sin"}
 
 
-def narrow(draft: Draft, types: graphs.Types, dtype: DType) -> None:
-    """Adds the types of the twins to `types`. The bodies of the fused nodes no longer fit afterwards."""
-    nodes = list(all_nodes(draft.proto.graph))
+def narrow(draft: Draft, dtype: DType) -> None:
+    nodes = list(walk.nodes(draft.proto.graph))
     for node in nodes:
-        own = graphs.dtype_of(types, node.input[0]) if node.op_type == "GroupedMatmul" else None
+        own = facts.dtype_of(draft.types, node.input[0]) if node.op_type == "GroupedMatmul" else None
         if own is not None and own not in (FLOAT32, dtype):
             raise MoeFuseError(f"--dtype converts a float32 model, and this one is {own.name}; leave the option out")
     kept = _sensitive_nodes(nodes)
-    for graph in draft.graphs():
-        _Narrowing(draft, types, dtype, graph, kept).apply()
-    graphs.prune(draft.proto.graph)
+    for graph in walk.graphs(draft.proto.graph):
+        _Narrowing(draft, dtype, graph, kept).apply()
+    edit.prune(draft.proto.graph)
 
 
 def _sensitive_nodes(nodes: list[NodeProto]) -> set[str]:
@@ -53,8 +53,8 @@ def _sensitive_nodes(nodes: list[NodeProto]) -> set[str]:
 class _Narrowing:
     """The conversion of one graph."""
 
-    def __init__(self, draft: Draft, types: graphs.Types, dtype: DType, graph: GraphProto, kept: set[str]) -> None:
-        self._draft, self._types, self._dtype, self._graph, self._kept = draft, types, dtype, graph, kept
+    def __init__(self, draft: Draft, dtype: DType, graph: GraphProto, kept: set[str]) -> None:
+        self._draft, self._types, self._dtype, self._graph, self._kept = draft, draft.types, dtype, graph, kept
         self._twins: dict[str, str] = {}
         self._born_narrow: set[str] = set()  # the values whose twin is the original
 
@@ -66,19 +66,19 @@ class _Narrowing:
                 node.input[0] = self._twins[node.input[0]]
             is_narrow = node.name in wanted or (self._may_convert(node) and self._follows_its_inputs(node))
             nodes += self._convert(node) if is_narrow else [node]
-        graphs.set_nodes(self._graph, nodes)
+        edit.set_nodes(self._graph, nodes)
 
     def _floats(self, node: NodeProto) -> list[int]:
         """The positions of the inputs that would change type. Of a fused node, only the rows do."""
         inputs = node.input[:1] if node.domain == DOMAIN else node.input
-        return [position for position, name in enumerate(inputs) if graphs.dtype_of(self._types, name) == FLOAT32]
+        return [position for position, name in enumerate(inputs) if facts.dtype_of(self._types, name) == FLOAT32]
 
     def _may_convert(self, node: NodeProto) -> bool:
         if node.name in self._kept or not self._floats(node):
             return False
         if node.domain or node.op_type not in _PRODUCTS | _MOVES:
             return bool(node.domain == DOMAIN)
-        (constraint, *_) = defs.get_schema(node.op_type, graphs.opset_of(self._draft.proto)).type_constraints
+        (constraint, *_) = defs.get_schema(node.op_type, OPSET).type_constraints
         return f"tensor({self._dtype.name})" in constraint.allowed_type_strs
 
     def _nodes_read_narrow(self) -> set[str]:
@@ -92,7 +92,7 @@ class _Narrowing:
                 wanted.add(node.name)
                 narrow_inputs = [node.input[position] for position in self._floats(node)]
             if node.op_type not in _MEASURES:
-                read_wide.update(name for name in graphs.reads(node) if name not in narrow_inputs)
+                read_wide.update(name for name in walk.reads(node) if name not in narrow_inputs)
         return wanted
 
     def _follows_its_inputs(self, node: NodeProto) -> bool:
@@ -122,6 +122,25 @@ class _Narrowing:
         return self._declare_twin(name, builder.cast(name, self._dtype))
 
     def _declare_twin(self, name: str, twin: str) -> str:
-        self._twins[name] = twin
-        self._types[twin] = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(self._dtype), None)
+        self._twins[name], kind = twin, helper.np_dtype_to_tensor_dtype(self._dtype)
+        self._types[twin] = helper.make_tensor_type_proto(kind, facts.shape_of(self._types, name))
         return twin
+
+
+def through_float32(builder: Builder, node: NodeProto, types: facts.Types) -> None:
+    """Adds `node` with casts around it."""
+    inputs = [builder.cast(name, FLOAT32) if _is_half(types, name) else name for name in node.input]
+    outputs = [builder.name("wide") if _is_half(types, name) else name for name in node.output]
+    wide = NodeProto(name=node.name, domain=node.domain, op_type=node.op_type, input=inputs, output=outputs)
+    wide.attribute.extend(node.attribute)
+    for attribute in wide.attribute:
+        if attribute.t.data_type in HALF_KINDS:
+            attribute.t.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(attribute.t).astype(FLOAT32)))
+    builder.nodes.append(wide)
+    for result, name in zip(outputs, node.output, strict=True):
+        if result != name:
+            builder.node("Cast", [result], [name], to=types[name].tensor_type.elem_type)
+
+
+def _is_half(types: facts.Types, name: str) -> bool:
+    return name in types and types[name].tensor_type.elem_type in HALF_KINDS

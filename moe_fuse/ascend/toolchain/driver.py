@@ -1,11 +1,11 @@
 """Builds ATC's command line, and runs the script that builds the operators and calls ATC."""
 
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from moe_fuse.ascend.folder import MODEL, SCRIPT
-from moe_fuse.ascend.shapes import Shapes
+from moe_fuse.ascend.toolchain.folder import MODEL, SCRIPT
+from moe_fuse.ascend.toolchain.shapes import Shapes
 from moe_fuse.errors import CheckError, MoeFuseError
 from moe_fuse.report import Progress
 
@@ -34,15 +34,32 @@ def atc_flags(soc: str, shapes: Shapes, passed: Sequence[str]) -> list[str]:
     return [*flags, *passed]
 
 
-def finish(folder: Path, progress: Progress) -> Path:
-    """Returns the .om. The script prints each stage as it begins and then the .om's path, or one line of error."""
+def shared_flags(flags: Sequence[str]) -> list[str]:
+    """Those that bear on a result and name nothing in the model, for the self-test's tiny models."""
+    kept, pairs = ("framework", "soc_version", "input_format", "precision_mode"), zip(["", *flags], flags, strict=False)
+    return [
+        flag
+        for before, flag in pairs
+        if (flag if flag.startswith("-") or "=" in before else before).lstrip("-").startswith(kept)
+    ]
+
+
+def finish(folder: Path, progress: Progress, say: Callable[[str], object]) -> Path:
+    """Returns the .om. `say` gets what the self-test prints.
+
+    The script prints each stage as it begins, and at last the .om's path or one line of error.
+    """
     command = ["bash", str(folder.absolute() / SCRIPT)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace") as script:
-        last = f"{SCRIPT} was stopped; run it again"
+        last = ""
         for line in script.stdout or ():
+            if line.startswith("== "):
+                progress(line.removeprefix("== ").strip(), 0, 0)
+                continue
+            if last:
+                say(last)
             last = line.rstrip("\n")
-            if last.startswith("== "):
-                progress(last.removeprefix("== "), 0, 0)
     if script.returncode:
-        raise (MoeFuseError if script.returncode == MoeFuseError.exit_status else CheckError)(last)
+        error = MoeFuseError if script.returncode == MoeFuseError.exit_status else CheckError
+        raise error(last or f"{SCRIPT} was stopped; run it again")
     return folder / Path(last).name
