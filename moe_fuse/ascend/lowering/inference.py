@@ -57,11 +57,12 @@ class Inference:
             return None
         if dtype is None or dtype.kind not in "bi" or shape is None or None in shape:
             return None
-        if math.prod(size or 0 for size in shape) > _FOLDED_VALUES:
+        sizes = [size or 0 for size in shape]
+        if math.prod(sizes) > _FOLDED_VALUES:
             return None
         if node.op_type in ("Shape", "Size") and (source := self.producers.get(node.input[0])):
             (rank, *_) = facts.shape_of(self._types, node.input[0]) or [None]
-            return np.full(shape, rank, dtype) if source.op_type == "Shape" and rank is not None else None
+            return np.full(sizes, rank, dtype) if source.op_type == "Shape" and rank is not None else None
         feeds = self._small_constants(node)
         if feeds.keys() != set(node.input):
             return None

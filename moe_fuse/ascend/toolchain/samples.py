@@ -1,6 +1,7 @@
 """Small inputs for one node of each operator in the vocabulary, and of each kernel."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ class Fixed(NamedTuple):
     values: Array
 
 
-Inputs = list[Array | Fixed]
+Inputs = Sequence[Array | Fixed]
 
 
 def _distinct(shape: Shape, dtype: DType, seed: int = 0) -> Array:
@@ -125,7 +126,7 @@ def kernel_inputs(op: operators.Kernel, dtypes: list[DType]) -> Inputs:
     def order(k: int) -> Array:
         return random.permutation(_TOKENS * k).astype(_INT32)
 
-    inputs: Inputs
+    inputs: list[Array | Fixed]
     match op:
         case operators.MoeFuseRouter():
             inputs = [normal(0, _TOKENS, op.experts), Fixed(normal(1, op.experts) / 16)]
