@@ -34,10 +34,17 @@ def demo(
         with tempfile.TemporaryDirectory(prefix="moe-fuse-demo-") as folder:
             _run(Path(folder))
     else:
-        keep.mkdir(parents=True, exist_ok=True)
-        if any(keep.iterdir()):
-            raise MoeFuseError(f"{keep} is not empty; give --keep a new folder")
-        _run(keep)
+        from moe_fuse.files.folders import RECORD, staged_folder
+
+        with staged_folder(keep) as staged:
+            if not (staged.is_empty() or (keep / RECORD).exists()):
+                raise MoeFuseError(f"{keep} is not empty; give --keep a new folder")
+            try:
+                _run(staged.path)
+            except CheckError:
+                staged.publish()  # the evidence
+                raise
+            staged.publish()
     say()
     say("Next, your own model: moe-fuse model.onnx")
 

@@ -5,7 +5,6 @@ from moe_fuse.files.folders import StagedFolder, staged_folder
 from moe_fuse.files.reader import ModelFile, copy_model, open_model
 from moe_fuse.files.staging import check_destination, save_text
 from moe_fuse.files.writer import ModelWriter
-from moe_fuse.graph import walk as walk
 
 __all__ = [
     "ModelFile",

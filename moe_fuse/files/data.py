@@ -40,10 +40,14 @@ class DataFiles:
 def _data_folders(model: Path) -> list[Path]:
     """Where a link may lead: the model's folder, that of its target, and the stores of Hugging Face's cache."""
     folders = [model.parent.resolve(), model.resolve().parent]
-    for snapshots in folders[0].parents:
-        if snapshots.name == "snapshots" and "--" in snapshots.parent.name:
-            shared = snapshots.parents[1] / "blobs"
-            folders += [snapshots.with_name("blobs"), *([shared] if (shared / _SHARED_STORE).is_file() else [])]
+    hops = [model]
+    while hops[-1].is_symlink():
+        hops.append(hops[-1].parent / hops[-1].readlink())
+    for hop in hops:
+        for part in (hop.parent.resolve() / hop.name).parents:
+            if part.name in ("snapshots", "blobs") and "--" in part.parent.name:
+                shared = part.parents[1] / "blobs"
+                folders += [part.with_name("blobs"), *([shared] if (shared / _SHARED_STORE).is_file() else [])]
     return [Path(os.path.realpath(folder)) for folder in folders]
 
 

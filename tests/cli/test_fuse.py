@@ -9,7 +9,7 @@ import pytest
 
 import moe_fuse
 from tests.compare.samples import editing
-from tests.corpus import EXPORTS
+from tests.corpus import EXPORTS, FURTHER_EXPORTS
 
 
 def read_report():
@@ -118,3 +118,11 @@ def test_inspect_shows_how_a_fused_model_was_made(run):
     out = run("inspect", "model.fused.onnx").out
     assert "already fused" in out
     assert out.count("int8 (lossy)") == 3
+
+
+def test_the_summary_promises_a_stock_onnxruntime_only_where_it_loads(run):
+    promise = "runs on a stock onnxruntime"
+    assert promise in run("model.onnx", "--weights", "bf16").out
+    summary = run(FURTHER_EXPORTS["own_stack_and_weigh_dynamo_bf16"].path, "-o", "bf16.onnx").out
+    assert promise not in summary
+    assert "CPU provider cannot load it" in summary

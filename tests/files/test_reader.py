@@ -207,6 +207,10 @@ def test_a_hub_cache_opens_whichever_blobs_are_shared(source, output, tmp_path, 
     copy(snapshot.parent, output)
     np.testing.assert_array_equal(run(output), run(sample()))
 
+    for name in ("model.onnx", DATA):
+        source.with_name(name).symlink_to(snapshot / name)
+    assert open_model(source).files[1] == (snapshot / DATA).resolve()
+
     (snapshot / DATA).resolve().rename(hub / "token")
     (snapshot / DATA).unlink()
     (snapshot / DATA).symlink_to(hub / "token")
