@@ -8,6 +8,7 @@ from typing import Any, Literal
 import onnx
 from typing_extensions import NotRequired, TypedDict
 
+from moe_fuse.choices import Consent
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.files import ModelFile
 from moe_fuse.graph import walk
@@ -94,6 +95,11 @@ def record(model: onnx.ModelProto, blocks: list[BlockReport], run: Report | None
 def recorded_blocks(model: onnx.ModelProto) -> list[BlockReport]:
     """What `record` stored; empty for a model that was never fused, or whose metadata a tool has dropped."""
     return list(_recorded(model)["blocks"])
+
+
+def recorded_consent(model: onnx.ModelProto) -> Consent:
+    content = _recorded(model)
+    return Consent(lower_ties=content.get("ties") == "lower", freeze_inputs=bool(content.get("freeze_inputs")))
 
 
 def _recorded(model: onnx.ModelProto) -> dict[str, Any]:

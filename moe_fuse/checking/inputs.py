@@ -1,8 +1,9 @@
-"""Makes up inputs for a model: token ids in range, masks, positions, an empty KV cache, random activations."""
+"""Makes up inputs for a model: token ids in range, masks, positions, an empty cache or state, random activations."""
 
 import enum
 import math
 import re
+from collections.abc import Callable
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ from moe_fuse.checking.signature import Input, required_inputs
 from moe_fuse.errors import MoeFuseError
 
 _FALLBACK_IDS = 2  # valid in any table
+_IMAGES, _IMAGE_SIDE = 8, 8
 _MASKED = -1e4  # fits every float type
 
 
@@ -22,6 +24,7 @@ class _Role(enum.Enum):
     MASK = enum.auto()
     POSITIONS = enum.auto()
     CACHE = enum.auto()
+    STATE = enum.auto()  # of a convolution or a recurrence, which has no positions
     SWITCH = enum.auto()
 
 
@@ -29,12 +32,14 @@ def _is_float(slot: Input) -> bool:
     return slot.dtype.kind == "f" or slot.dtype == BFLOAT16
 
 
-def _role(slot: Input) -> _Role:
+def _role(slot: Input, is_alone: bool) -> _Role:
     name = slot.name.lower()
     if "mask" in name:
         return _Role.MASK
     if re.search("position|pos_id|input_pos", name) and not _is_float(slot):
         return _Role.POSITIONS
+    if re.search("conv|recurrent|ssm|mamba|lstm|rnn|(?<!hidden_)state", name) and _is_float(slot) and not is_alone:
+        return _Role.STATE
     if re.search("past|cache|key_values", name):
         return _Role.CACHE
     if slot.dtype.kind == "b":
@@ -49,21 +54,44 @@ class InputMaker:
         """`width` is the hidden size, for activations whose last axis is not declared."""
         self._inputs = required_inputs(model.graph)
         self._width = width
+        self._roles = {slot.name: _role(slot, len(self._inputs) == 1) for slot in self._inputs}
         self._buffers = attention.cache_buffers(model.graph)
         self._limits = lookups.id_limits(model.graph)
         logits = (value.type.tensor_type.shape.dim for value in model.graph.output if value.name == "logits")
         self._vocabulary = next((axes[-1].dim_value for axes in logits if axes), 0) or _FALLBACK_IDS
-        carriers = (slot for slot in self._inputs if _role(slot) in (_Role.IDS, _Role.ACTIVATIONS) and slot.shape != ())
+        carriers = (
+            slot
+            for slot in self._inputs
+            if self._roles[slot.name] in (_Role.IDS, _Role.ACTIVATIONS) and slot.shape != ()
+        )
         self._main = next(carriers, None)
+        self._past = self._fixed_past()
 
-    def make(self, tokens: int, seed: int, batch: int = 1) -> dict[str, Array]:
+    @property
+    def activations(self) -> list[str]:
+        return [slot.name for slot in self._inputs if self._roles[slot.name] is _Role.ACTIVATIONS and slot.shape != ()]
+
+    @property
+    def takes_words(self) -> bool:
+        return any(role is not _Role.ACTIVATIONS for role in self._roles.values())
+
+    def settle(self, accepts: Callable[[dict[str, Array]], bool]) -> None:
+        """A state of fixed size may look like a cache of fixed length. Only the model can tell them apart."""
+        if self._past and not accepts(self.make(2, seed=0)):
+            self._past = 0
+
+    def make(self, tokens: int, seed: int, batch: int = 1, repeats_one_token: bool = False) -> dict[str, Array]:
         """A prompt of about `tokens` tokens in `batch` sequences, as far as the model's fixed sizes allow."""
         batch, length = self._split(tokens, min(batch, tokens))
         random = np.random.default_rng(seed)
-        return {
-            slot.name: np.asarray(self._values(slot, self._shape(slot, batch, length), random, seed)).astype(slot.dtype)
-            for slot in self._inputs
-        }
+        feed = {}
+        for slot in self._inputs:
+            values, role = self._values(slot, self._shape(slot, batch, length), random, seed), self._roles[slot.name]
+            if repeats_one_token and role in (_Role.IDS, _Role.ACTIVATIONS) and values.ndim and values.size:
+                first = values.ravel()[: values.shape[-1] if role is _Role.ACTIVATIONS else 1]
+                values = np.broadcast_to(first, values.shape)
+            feed[slot.name] = np.asarray(values).astype(slot.dtype, order="C")
+        return feed
 
     def count_tokens(self, feed: dict[str, Array]) -> int:
         if self._main is None:
@@ -88,17 +116,21 @@ class InputMaker:
     def _token_axes(self, slot: Input) -> tuple[int | str, ...]:
         if slot.shape is None:
             return "", ""
-        return slot.shape[:-1] if _role(slot) is _Role.ACTIVATIONS else slot.shape
+        return slot.shape[:-1] if self._roles[slot.name] is _Role.ACTIVATIONS else slot.shape
 
     def _shape(self, slot: Input, batch: int, length: int) -> Shape:
         """The declared sizes, and for dynamic axes the usual ones, matched from the last axis backwards."""
-        role = _role(slot)
+        role = self._roles[slot.name]
         declared = slot.shape if slot.shape is not None else ("",) * (3 if role is _Role.ACTIVATIONS else 2)
         usual: Shape = (batch, length)
         if role is _Role.ACTIVATIONS:
             usual = (batch, length, self._width) if len(declared) > 2 else (batch * length, self._width)
+            if len(declared) > 3:
+                usual = (min(batch * length, _IMAGES), *[_IMAGE_SIDE] * (len(declared) - 1))
+        elif role is _Role.STATE:
+            usual = (batch,) * len(declared)
         elif role is _Role.MASK:
-            seen = self._fixed_past() + length
+            seen = self._past + length
             usual = {3: (batch, length, seen), 4: (batch, 1, length, seen)}.get(len(declared), (batch, seen))
         elif role is _Role.CACHE:
             buffer = self._buffers.get(slot.name, attention.Buffer(0, 0))
@@ -111,14 +143,16 @@ class InputMaker:
 
     def _fixed_past(self) -> int:
         """The positions in a cache of fixed length, which a mask of dynamic length must cover."""
-        caches = (slot for slot in self._inputs if _role(slot) is _Role.CACHE and slot.name not in self._buffers)
+        caches = (
+            slot for slot in self._inputs if self._roles[slot.name] is _Role.CACHE and slot.name not in self._buffers
+        )
         lengths = (slot.shape[-2] for slot in caches if slot.shape and len(slot.shape) > 2)
-        return next((length if isinstance(length, int) else 0 for length in lengths), 0)
+        return min((length if isinstance(length, int) else 0 for length in lengths), default=0)
 
     def _values(self, slot: Input, shape: Shape, random: np.random.Generator, seed: int) -> Array:
         if slot.dtype.kind in "OSU":
             raise MoeFuseError(f"cannot make up text for the input {slot.name!r}; give a feed with --inputs")
-        match _role(slot):
+        match self._roles[slot.name]:
             case _Role.ACTIVATIONS:
                 return random.standard_normal(shape) if shape else np.ones(shape)
             case _Role.IDS if shape:

@@ -31,7 +31,12 @@ def token_errors(expected: Array, actual: Array, smallest_row: float = _SMALLEST
     """Relative L2 errors: NaN where `expected` holds NaN, and else infinite where only one side is finite."""
     expected, actual = finite_parts(expected, actual)
     with np.errstate(all="ignore"):
-        difference = actual - expected
+        return errors_against(expected, actual - expected, smallest_row)
+
+
+def errors_against(expected: Array, difference: Array, smallest_row: float = _SMALLEST_ROW) -> Array:
+    """As `token_errors`, for rows and their difference."""
+    with np.errstate(all="ignore"):
         sizes = np.sqrt(row_products(expected, expected))
         usable = sizes[np.isfinite(sizes) & (sizes > 0)]
         floor = smallest_row * np.quantile(usable, 0.5, method="lower") if usable.size else 1

@@ -56,19 +56,25 @@ def adapted(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
             "specification instead"
             for operator in specified.stand_in(model)
         ]
-    if _computes_in_bfloat16(model):
-        notes.append("onnxruntime's CPU provider has no bfloat16, so the reference was widened to float32")
-    return runnable(model), notes
+    rounded = {n.output[0] for n in walk.nodes(model) for a in n.attribute if a.name == "to" and a.i == _BFLOAT16}
+    if _computes_in_bfloat16(model, rounded):
+        return runnable(model), [
+            *notes,
+            "onnxruntime's CPU provider has no bfloat16, so the reference was widened to float32",
+        ]
+    # A cast to bfloat16 and back is a rounding that onnxruntime can do, and that widening would lose.
+    return runnable(model, widen=not rounded), notes
 
 
-def _computes_in_bfloat16(model: onnx.ModelProto) -> bool:
-    """Weights that are only stored so, and cast before use, lose nothing by widening."""
+def _computes_in_bfloat16(model: onnx.ModelProto, rounded: set[str]) -> bool:
+    """Values that are only stored or rounded so, and cast before their use, do not count."""
     declared = (value.type.tensor_type.elem_type for value in (*model.graph.input, *model.graph.output))
-    nodes = list(walk.nodes(model))
-    casts = (attribute.i for node in nodes for attribute in node.attribute if attribute.name == "to")
     stored = {t.name for graph in walk.graphs(model) for t in graph.initializer if t.data_type == _BFLOAT16}
-    products = (node for node in nodes if node.op_type in ("Add", "Einsum", "Gemm", "MatMul", "Mul"))
-    return _BFLOAT16 in (*declared, *casts) or any(stored.intersection(node.input) for node in products)
+    return _BFLOAT16 in declared or any(
+        (node.op_type != "Cast" and not rounded.isdisjoint(node.input))
+        or (node.op_type in ("Add", "Einsum", "Gemm", "MatMul", "Mul") and not stored.isdisjoint(node.input))
+        for node in walk.nodes(model)
+    )
 
 
 class OnnxRuntime:
@@ -94,7 +100,9 @@ class OnnxRuntime:
             use_exact_arithmetic(proto)
         options = _options(tuned)
         if folder := folder or _gather_locations(proto, model):
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", os.fsencode(folder)
+            )
         with self._reporting("load"):
             self._session = runtime.session(
                 proto.SerializeToString(), kernels=fused and kernels, threads=threads, options=options

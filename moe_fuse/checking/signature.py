@@ -15,6 +15,7 @@ from moe_fuse.arrays import BFLOAT16, FLOAT32, Array, DType
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.files import ModelFile
 
+_FIRST_IR_WITH_DEFAULTS = 4
 _HOW_TO_SAVE = "save one array per input with numpy.savez(path, name=array, ...)"
 
 
@@ -35,6 +36,12 @@ def required_inputs(graph: onnx.GraphProto) -> list[Input]:
     return [_describe(value) for value in graph.input if value.name not in defaults]
 
 
+def defaults_of(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
+    """The initializers that a caller may override."""
+    inputs = {value.name for value in model.graph.input} if model.ir_version >= _FIRST_IR_WITH_DEFAULTS else ()
+    return {tensor.name: tensor for tensor in model.graph.initializer if tensor.name in inputs}
+
+
 def check_same_interface(original: ModelFile, fused: ModelFile) -> None:
     graphs = original.proto.graph, fused.proto.graph
     names = {
@@ -53,6 +60,7 @@ def checked_feed(graph: onnx.GraphProto, given: str | PathLike[str] | Mapping[st
     """The arrays of an .npz file or a mapping, converted to the inputs' types."""
     arrays, source = (given, "the feed") if isinstance(given, Mapping) else (_load(given), str(given))
     inputs = {slot.name: slot for slot in required_inputs(graph)}
+    inputs |= {value.name: _describe(value) for value in graph.input if value.name in arrays}
     if arrays.keys() != inputs.keys():
         missing, extra = sorted(inputs.keys() - arrays.keys()), sorted(arrays.keys() - inputs.keys())
         fault = f"lacks the input {missing[0]!r}" if missing else f"holds {extra[0]!r}, which is no input of the model"

@@ -7,7 +7,7 @@ import typer
 
 import moe_fuse
 from moe_fuse.choices import DEFAULT_SOC, Backend, ChipType
-from moe_fuse.cli import saving, terminal
+from moe_fuse.cli import terminal
 from moe_fuse.cli.options import CHECK_FAILED, AsJson, Fused, Original, Tolerance
 from moe_fuse.cli.terminal import say, say_table
 from moe_fuse.compare.wording import by_interest, explanation, percentage, rounded_up
@@ -44,11 +44,11 @@ def diff(
     """
     with terminal.progress() as progress:
         if html:
-            from moe_fuse.files import open_model
+            from moe_fuse.files import check_destination, open_model
 
             models = [original] if backend == "om" else [original, fused]
             files = [path for model in models for path in open_model(model).files]
-            saving.check_destination(html, "--html", [*files, fused, *filter(None, [inputs])])
+            check_destination(html, "--html", [*files, fused, *filter(None, [inputs])])
         result = moe_fuse.diff(
             original,
             fused,
@@ -61,7 +61,9 @@ def diff(
             progress=progress,
         )
     if html:
-        saving.save_text(html, moe_fuse.html_report(result))
+        from moe_fuse.files import save_text
+
+        save_text(html, moe_fuse.html_report(result))
     if as_json:
         terminal.say_json(result)
     else:
@@ -76,10 +78,7 @@ def diff(
 
 def _advice(result: "Diff", original: Path, fused: Path, backend: Backend) -> str:
     if any(block["report"].get("lossy") for block in result["blocks"]):
-        return (
-            "This model is lossy, and its bounds suit random activations; real ones can lose more in a few tokens. "
-            "Next, fuse with wider --weights or --compute, or accept this loss with --tolerance."
-        )
+        return "This model is lossy. Next, fuse with wider --weights or --compute, or accept the loss with --tolerance."
     if backend == "portable":
         return f"Next, fuse again, in case the file was made from another model: {terminal.command_line(original)}"
     if backend == "om":
@@ -92,6 +91,10 @@ def say_diff(result: "Diff") -> None:
     say(f"Original: {result['reference']}")
     say(f"Fused:    {result['backend']}")
     say(f"Inputs:   {result['tokens']} tokens, {result['inputs']}")
+    if result["trials"]:
+        ran = [trial for trial in result["trials"] if trial["tokens"]]
+        total = sum(trial["tokens"] for trial in ran)
+        say(f"          and {total} in {len(ran)} of {len(result['trials'])} hostile trials; --json lists them")
     say()
     listed, rest = by_interest(result["outputs"])
     say_table(

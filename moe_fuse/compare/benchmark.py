@@ -71,8 +71,8 @@ def bench(
 
 def _check(recording: Recording, fused: ModelFile, kernels: bool, tolerance: float | None, progress: Progress) -> float:
     """The worst output's error."""
-    runner = OnnxRuntime(with_switches(fused, recording), kernels=kernels)
     comparison = Comparison(recording, tolerance)
+    runner = OnnxRuntime(with_switches(fused, comparison), kernels=kernels)
     comparison.run(runner, progress)
     if not comparison.passed():
         raise CheckError(

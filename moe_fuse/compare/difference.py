@@ -10,9 +10,8 @@ from typing import get_args
 
 from moe_fuse.checking.sessions import OnnxRuntime, Runner, has_fused_nodes
 from moe_fuse.checking.signature import check_same_interface
-from moe_fuse.choices import DEFAULT_SOC, Backend, ChipType
+from moe_fuse.choices import DEFAULT_SOC, Backend, ChipType, require_choice
 from moe_fuse.compare.comparison import Comparison
-from moe_fuse.compare.probes import add_switches
 from moe_fuse.compare.recording import GivenInputs, Recording
 from moe_fuse.compare.results import BlockDiff, Diff, ModelSize
 from moe_fuse.errors import MoeFuseError
@@ -38,7 +37,7 @@ def diff(
     """Compares the two models token by token. A difference raises nothing: look at the result's `passed`.
 
     `inputs` is an .npz file or a mapping of arrays. Without it they are made up: `tokens` tokens, or by default enough
-    to reach every expert. `soc` and `dtype` describe the chip for the Ascend back ends.
+    to reach every expert and then hostile ones. `soc` and `dtype` describe the chip for the Ascend back ends.
     """
     _check_options(backend, tolerance, tokens, inputs, dtype)
     if backend == "om":
@@ -48,39 +47,32 @@ def diff(
         device = om_runner(path, source)
         if inputs is None:
             source = dataclasses.replace(source, proto=pin_shapes(path, source.proto))
-        recording = Recording(source, None)
+        recording = Recording(source, None, on_cpu=False)
         recording.record(inputs, tokens, progress)
         size = ModelSize(path=str(fused), nodes=0, bytes=path.stat().st_size)
-        return _judge(recording, device, size, tolerance, dtype, progress)
+        return _judge(recording, Comparison(recording, tolerance, dtype), device, size, progress)
 
     source, target = open_pair(original, fused)
     if backend == "ascend-sim":
         from moe_fuse.ascend.backends import check_chip
 
         check_chip(soc)  # before the original's run, which may be long
-    recording = Recording(source, target)
+    recording = Recording(source, target, on_cpu=backend != "ascend-sim")
     recording.record(inputs, tokens, progress)
     progress("Opening the fused model", 0, 0)
-    watched = with_switches(target, recording)
+    comparison = Comparison(recording, tolerance, dtype)
+    watched = with_switches(target, comparison)
     if backend == "ascend-sim":
         from moe_fuse.ascend.backends import sim_runner
 
         emulator = sim_runner(watched, soc=soc, dtype=dtype)
-        result = _judge(recording, emulator, _size(target), tolerance, dtype, progress)
+        result = _judge(recording, comparison, emulator, _size(target), progress)
         result["kernel_counts"] = emulator.counts()
         return result
-    return _judge(recording, OnnxRuntime(watched, kernels=backend == "cpu"), _size(target), tolerance, dtype, progress)
+    return _judge(recording, comparison, OnnxRuntime(watched, kernels=backend == "cpu"), _size(target), progress)
 
 
-def _judge(
-    recording: Recording,
-    runner: Runner,
-    size: ModelSize,
-    tolerance: float | None,
-    dtype: ChipType | None,
-    progress: Progress,
-) -> Diff:
-    comparison = Comparison(recording, tolerance, dtype)
+def _judge(recording: Recording, comparison: Comparison, runner: Runner, size: ModelSize, progress: Progress) -> Diff:
     comparison.run(runner, progress)
     blocks = comparison.blocks()
     failed = (
@@ -95,6 +87,7 @@ def _judge(
         backend=runner.name,
         inputs="made-up" if recording.made_up else "given",
         tokens=recording.tokens,
+        trials=list(recording.trial_runs.values()),
         outputs=comparison.outputs(),
         blocks=blocks,
         first_departure=next(failed, None),
@@ -114,10 +107,10 @@ def open_pair(original: StrPath, fused: StrPath) -> tuple[ModelFile, ModelFile]:
     return source, target
 
 
-def with_switches(fused: ModelFile, recording: Recording) -> ModelFile:
+def with_switches(fused: ModelFile, comparison: Comparison) -> ModelFile:
     """A copy in which the recorded blocks can be watched."""
-    proto, expected = deepcopy(fused.proto), recording.batches[0].expected
-    add_switches(proto, {probe: expected[probe.output].dtype for probe in recording.probes.values()})
+    proto = deepcopy(fused.proto)
+    comparison.switches.add_to(proto)
     return dataclasses.replace(fused, proto=proto)
 
 
@@ -131,6 +124,8 @@ def _check_options(
 ) -> None:
     if backend not in get_args(Backend):
         raise MoeFuseError(f"there is no back end {backend!r}; choose one of {', '.join(get_args(Backend))}")
+    if dtype is not None:
+        require_choice("dtype", dtype, ChipType)
     check_tolerance(tolerance)
     if tokens is not None and (tokens < 1 or inputs is not None):
         raise MoeFuseError("--tokens says how many tokens to make up; give 1 or more, and no --inputs")
@@ -153,10 +148,4 @@ def _blind_spots(blocks: list[BlockDiff], fused: ModelSize) -> Iterator[str]:
         yield (
             f"{unseen} fused block(s) lie in a function or a branch, or were edited after fusing. They are compared "
             "only through the outputs, where near-tie flips count as errors."
-        )
-    counts = [count for block in blocks if block["measured"] for count in block["measured"]["tokens_per_expert"]]
-    if 0 in counts:
-        yield (
-            f"{counts.count(0)} of {len(counts)} experts got no token and were not compared; "
-            "raise --tokens, or give other --inputs."
         )

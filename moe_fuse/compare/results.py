@@ -1,6 +1,8 @@
 """What `diff` and `bench` return, which is also their `--json`. Every number is finite."""
 
-from typing import TYPE_CHECKING, NotRequired, TypedDict
+from typing import TYPE_CHECKING
+
+from typing_extensions import NotRequired, TypedDict
 
 from moe_fuse.report import BlockReport, Size
 
@@ -9,7 +11,8 @@ if TYPE_CHECKING:
 
 
 class OutputErrors(TypedDict):
-    error: float  # the worst token's relative L2 error, and so the smallest tolerance that would pass
+    error: float  # relative L2, of the worst token or in a lossy model the mean: the smallest tolerance that would pass
+    worst_token_error: NotRequired[float]  # of a lossy model
     max_abs_error: float
     max_rel_error: float  # `max_abs_error` over the original's largest magnitude
     cosine: float
@@ -21,12 +24,14 @@ class OutputDiff(OutputErrors):
     passed: bool
     tolerance: float
     problem: NotRequired[str]  # a fault that no tolerance would excuse
+    trial: NotRequired[str]  # the hostile inputs that show the fault, if ordinary ones do not
     with_flips: NotRequired[OutputErrors]  # the model as it runs, if the figures above leave routing flips aside
 
 
 class BlockErrors(TypedDict):
     passed: bool
-    error: float  # the worst token, with the original's results in place of all earlier blocks'
+    error: float  # on the original's input: of the worst token, or in a lossy block of the worst expert
+    worst_token_error: NotRequired[float]  # of a lossy block
     accumulated_error: float  # the worst token, with earlier blocks' errors carried along
     tolerance: float
     tokens: int
@@ -34,13 +39,20 @@ class BlockErrors(TypedDict):
     near_tie_flips: int
     misrouted: int  # tokens sent to other experts without a near-tie
     tokens_per_expert: list[int]
-    suspect_expert: NotRequired[int]  # the only expert that got every failing token, and few others
+    suspect_expert: NotRequired[int]  # the only one that got every failing token, or a lossy block's worst
+    trial: NotRequired[str]
     problem: NotRequired[str]
 
 
 class BlockDiff(TypedDict):
     report: BlockReport  # as recorded when the model was fused
     measured: BlockErrors | None  # None if the block was declined or cannot be observed
+
+
+class TrialRun(TypedDict):
+    name: str
+    tokens: int
+    refused: NotRequired[str]  # why the original could not run it
 
 
 class ModelSize(Size):
@@ -55,7 +67,8 @@ class Diff(TypedDict):
     reference: str  # what ran the original
     backend: str  # what ran the fused model
     inputs: str
-    tokens: int
+    tokens: int  # of the ordinary batches
+    trials: list[TrialRun]
     outputs: list[OutputDiff]
     blocks: list[BlockDiff]
     first_departure: int | None  # a position in `blocks`

@@ -47,13 +47,15 @@ def explanation(result: "Diff") -> list[str]:
         sentences = [f"Block {position} departs first, at node {result['blocks'][position]['report']['node']}."]
         sentences.append(_fault(block))
         if "suspect_expert" in block:
-            sentences.append(f"Every token past the tolerance went to expert {block['suspect_expert']}.")
-        return sentences
+            blame = "The worst is" if "worst_token_error" in block else "Every token past the tolerance went to"
+            sentences.append(f"{blame} expert {block['suspect_expert']}.")
+        return sentences + _trial(block)
     for output in result["outputs"]:
         if not output["passed"]:
-            return [f"The output {output['name']} differs.", _fault(output)]
+            return [f"The output {output['name']} differs.", _fault(output), *_trial(output)]
     compared = "output and block" if any(block["measured"] for block in result["blocks"]) else "output"
-    return [f"Every {compared} is within its tolerance, token by token."]
+    is_lossy = any("worst_token_error" in output for output in result["outputs"])
+    return [f"Every {compared} is within its tolerance{'' if is_lossy else ', token by token'}."]
 
 
 def percentage(share: float | None) -> str | None:
@@ -66,7 +68,12 @@ def rounded_up(error: float) -> str:
     return f"{float(decimal.Context(prec=2, rounding=decimal.ROUND_CEILING).create_decimal(error)):.1e}"
 
 
+def _trial(failed: "BlockErrors | OutputDiff") -> list[str]:
+    return [f"It shows with {failed['trial']}."] if "trial" in failed else []
+
+
 def _fault(failed: "BlockErrors | OutputDiff") -> str:
     if problem := failed.get("problem"):
         return f"{problem[0].upper()}{problem[1:]}."
-    return f"The worst token's error is {rounded_up(failed['error'])}, and the tolerance is {failed['tolerance']:.1e}."
+    error = "error" if "worst_token_error" in failed else "worst token's error"
+    return f"The {error} is {rounded_up(failed['error'])}, and the tolerance is {failed['tolerance']:.1e}."

@@ -18,7 +18,7 @@ _BASE_IR, _BASE_OPSET = 7, 13
 _FIRST_WITH_DATA_FOLDER = (1, 21)  # older releases of onnxruntime look in the working directory
 
 
-def runnable(proto: onnx.ModelProto) -> onnx.ModelProto:
+def runnable(proto: onnx.ModelProto, widen: bool = True) -> onnx.ModelProto:
     """A copy for onnxruntime's CPU provider, with IR version and opset lowered to what it knows and bfloat16 widened.
 
     External data is neither read nor moved. bfloat16 inputs and outputs become float32.
@@ -32,7 +32,8 @@ def runnable(proto: onnx.ModelProto) -> onnx.ModelProto:
         _check_same_meaning(model, max(entry.version for entry in too_new))
     for entry in too_new:
         entry.version = newest_opset()
-    widen_bfloat16(model)
+    if widen:
+        widen_bfloat16(model)
     return model
 
 

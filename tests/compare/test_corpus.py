@@ -30,6 +30,6 @@ def test_a_sound_fusion_passes_and_five_percent_in_one_expert_fails(export, tmp_
         last_product = [node for node in model.graph.node if node.op_type.startswith("GroupedMatmul")][-1]
         with editing_weight(model, last_product.input[1]) as weights:
             weights[-1] *= np.asarray(1.05, weights.dtype)
-    result = moe_fuse.diff(*pair)
+    result = moe_fuse.diff(*pair, tokens=256)
     assert not result["passed"]
     assert result["first_departure"] == export.blocks - 1

@@ -42,7 +42,7 @@ def test_the_figures_are_those_of_running_both_models_by_hand(pair, tmp_path):
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])
 def test_only_the_block_with_a_changed_expert_is_blamed(pair, tmp_path, backend):
-    result = moe_fuse.diff(*samples.with_changed_expert(pair, tmp_path, layer=1, expert=5), backend=backend)
+    result = moe_fuse.diff(*samples.with_changed_expert(pair, tmp_path, layer=1, expert=5), backend=backend, tokens=128)
     assert not result["passed"]
     assert result["first_departure"] == 1
     assert [block["passed"] for block in measured(result)] == [True, False, True]
@@ -58,8 +58,8 @@ def test_the_printed_tolerance_passes_and_a_smaller_one_does_not(pair):
 
 
 def test_it_names_what_ran(pair):
-    assert "moe-fuse kernels" in moe_fuse.diff(*pair)["backend"]
-    assert "function bodies, no kernels" in moe_fuse.diff(*pair, backend="portable")["backend"]
+    assert "moe-fuse kernels" in moe_fuse.diff(*pair, tokens=1)["backend"]
+    assert "function bodies, no kernels" in moe_fuse.diff(*pair, backend="portable", tokens=1)["backend"]
 
 
 def test_the_emulator_is_named_and_its_work_counted(pair):
@@ -80,7 +80,7 @@ def test_a_conversion_to_16_bits_passes_and_a_changed_expert_still_fails(pair, t
 def test_a_wrong_router_is_no_near_tie(pair, tmp_path):
     with editing(pair.fused, tmp_path / "wrong.onnx") as model, editing_weight(model, "layers.0.moe/router") as gate:
         gate[:, [0, 1]] = gate[:, [1, 0]]
-    result = moe_fuse.diff(pair.original, tmp_path / "wrong.onnx", tolerance=100)
+    result = moe_fuse.diff(pair.original, tmp_path / "wrong.onnx", tolerance=100, tokens=64)
     block = measured(result)[0]
     assert result["first_departure"] == 0
     assert block["misrouted"] > 0 == block["near_tie_flips"]
@@ -106,7 +106,7 @@ def test_near_tie_flips_are_counted_apart(pair, tmp_path):
 def test_no_tolerance_excuses_nan(pair, tmp_path):
     with editing(pair.fused, tmp_path / "nan.onnx") as model, editing_weight(model, "head/out") as head:
         head[0, 0] = np.nan
-    result = moe_fuse.diff(pair.original, tmp_path / "nan.onnx", tolerance=1e9)
+    result = moe_fuse.diff(pair.original, tmp_path / "nan.onnx", tolerance=1e9, tokens=8)
     assert not result["passed"]
     assert result["first_departure"] is None
     assert "NaN" in result["outputs"][0]["problem"]
@@ -122,7 +122,7 @@ def test_a_model_without_its_record_is_still_compared(pair, tmp_path):
     changed = samples.with_changed_expert(pair, tmp_path, layer=0, expert=3)
     with editing(changed.fused) as model:
         model.ClearField("metadata_props")
-    result = moe_fuse.diff(*changed)
+    result = moe_fuse.diff(*changed, tokens=64)
     assert not result["passed"]
     assert "no record of its blocks" in result["notes"][0]
 
@@ -133,14 +133,14 @@ def test_a_lossy_model_is_held_to_its_own_bound(pair, tmp_path, weights):
     result = moe_fuse.diff(*lossy)
     assert result["passed"]
     assert all(1e-4 < block["error"] < block["tolerance"] for block in measured(result))
-    assert not moe_fuse.diff(*lossy, tolerance=1e-4)["passed"]
+    assert not moe_fuse.diff(*lossy, tolerance=1e-4, tokens=8)["passed"]
 
 
 def test_an_output_of_zeros_fails_however_many_lossy_blocks_there_are(tmp_path):
     lossy = samples.build(tmp_path, replace(samples.SMALL, layers=6), weights="int4")
     with editing(lossy.fused) as model, editing_weight(model, "head/out") as head:
         head[:] = 0
-    assert not moe_fuse.diff(*lossy)["outputs"][0]["passed"]
+    assert not moe_fuse.diff(*lossy, tokens=8)["outputs"][0]["passed"]
 
 
 def test_the_reference_does_not_quantise_activations(tmp_path):
