@@ -9,7 +9,11 @@ from typing import TYPE_CHECKING, TypeVar
 import onnx
 
 from moe_fuse import remarks, report
+from moe_fuse.calibration.samples import SELF, read_samples, require_language_model
 from moe_fuse.choices import Consent, DenseChoice, Ties, require_bfloat16_support, require_choice
+from moe_fuse.conversion import after_fusing
+from moe_fuse.conversion.plan import Data, Plan, settle
+from moe_fuse.conversion.rewriting import rewrite
 from moe_fuse.dense import pack_dense
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.files import ModelFile, ModelWriter, copy_model, open_model
@@ -55,6 +59,7 @@ def fuse(
     weights: WeightChoice = "auto",
     compute: Compute = "fp32",
     dense: DenseChoice = "keep",
+    calibrate: Data | None = None,
     portable: bool = False,
     strict: bool = False,
     ties: Ties = "keep",
@@ -66,8 +71,11 @@ def fuse(
     Nothing is written if no block was fused, or if `strict` is set and one was declined. The input is never changed.
     """
     precision, consent = _precision(weights, compute, dense, portable), _consent(ties, freeze_inputs)
-    source = open_model(model)
-    with ModelWriter(source.path.with_suffix(".fused.onnx") if output is None else output, source) as writer:
+    source, plan = open_model(model), settle(weights, compute, dense, portable, calibrate)
+    output = source.path.with_suffix(".fused.onnx") if output is None else output
+    if plan.calibrate:
+        return _fuse_calibrated(source, output, plan, consent, strict, progress)
+    with ModelWriter(output, source) as writer:
         result = _begin(source, consent)
         if _rewrite(source, writer, precision, dense, consent, strict, result, progress):
             progress("Writing", 0, 1)
@@ -75,6 +83,33 @@ def fuse(
             result["output"] = str(writer.path)
             progress("Writing", 1, 1)
     return result
+
+
+def _fuse_calibrated(
+    source: ModelFile, output: StrPath, plan: Plan, consent: Consent, strict: bool, progress: Progress
+) -> Report:
+    """Calibration runs on the exact fused model, which is much the faster, and then converts it."""
+    with ModelWriter(output, source) as writer:
+        folder = writer.path.parent  # the output is known to be writable, and none of the input's files
+    result = _begin(source, consent)
+    samples = read_samples(source, plan.calibrate) if isinstance(plan.calibrate, Path) else []
+    if not samples:
+        require_language_model(source, source.path.parent)
+    with TemporaryDirectory(prefix=".moe-fuse-", dir=folder if folder.is_dir() else None) as scratch:
+        with ModelWriter(Path(scratch, "exact.onnx"), source) as writer:
+            if not _rewrite(source, writer, Precision(), "keep", consent, strict, result, progress):
+                return result
+            writer.publish(source.proto)
+        exact = open_model(writer.path)
+        samples, converted = (
+            samples or read_samples(exact, SELF, progress, source.path.parent),
+            report.new_report(exact),
+        )
+        with ModelWriter(output, exact) as writer:
+            if rewrite(exact, writer, "fused", plan, samples, strict, converted, progress):
+                converted["after"] = Size(nodes=report.count_nodes(exact.proto), bytes=writer.publish(exact.proto))
+                converted["output"] = str(writer.path)
+    return after_fusing(result, converted)
 
 
 def fuse_model(

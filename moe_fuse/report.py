@@ -47,6 +47,7 @@ class BlockReport(TypedDict):
     error: NotRequired[float]  # the worst token's relative L2 error on the probes
     tolerance: NotRequired[float]  # what `diff` holds the block to
     lossy: NotRequired[bool]
+    calibration_tokens: NotRequired[list[int]]  # how many each expert saw
     tensors: NotRequired[BlockTensors]
 
 
@@ -68,6 +69,7 @@ class Report(TypedDict):
     output: str | None  # None when no model was written
     before: Size
     after: NotRequired[Size]
+    for_cpu: NotRequired[list[str]]  # what `--for cpu` chose and did
     dense: NotRequired[DenseReport]  # what `--dense` stored
     notes: NotRequired[list[str]]  # about the model as a whole
     ties: NotRequired[Literal["lower"]]  # this and the next are present if the user gave that consent

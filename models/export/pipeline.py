@@ -12,17 +12,21 @@ from pathlib import Path
 
 from transformers.utils import logging as transformers_logging
 
-from moe_fuse.choices import Compute, DenseChoice, WeightChoice, require_choice
+from moe_fuse.calibration.samples import is_feed, read_windows
+from moe_fuse.choices import Compute, DenseChoice, Machine, WeightChoice, require_choice
+from moe_fuse.conversion import after_fusing, convert
+from moe_fuse.conversion.plan import Data, Plan, settle
 from moe_fuse.errors import CheckError, MoeFuseError
 from moe_fuse.files import StagedFolder, open_model, staged_folder
+from moe_fuse.files.folders import RECORD
 from moe_fuse.fusion import fuse
 from moe_fuse.generating.genai import write_genai_config
+from moe_fuse.generating.text import Text
 from moe_fuse.models import generation
 from moe_fuse.models.export.checkpoint import copy_tokenizer, load_model, root_cause
 from moe_fuse.models.export.options import MANIFEST, MODEL, UNFUSED, ExportDType, StaticShape
 from moe_fuse.models.export.probes import Probe, Token, record_probes
 from moe_fuse.models.export.recipe import trace
-from moe_fuse.operators.storage import check_choices
 from moe_fuse.report import Progress, Report, silent
 
 _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
@@ -34,7 +38,7 @@ class Export:
     """The errors are the logits' against PyTorch, by probe. There are none when nothing was fused."""
 
     report: Report  # of the fusion
-    errors: dict[str, float] = field(default_factory=dict)  # of the fused model, or the unfused one if that is lossy
+    errors: dict[str, float] = field(default_factory=dict)  # of the fused model, before any lossy step
     lossy_errors: dict[str, float] = field(default_factory=dict)  # of a lossy model's median token
     token: Token = "worst"  # whose `errors` were held to `tolerance`
     tolerance: float = 0.0
@@ -48,8 +52,10 @@ def export(
     static: StaticShape | None = None,
     ort_fusions: bool = False,
     weights: WeightChoice = "auto",
-    compute: Compute = "fp32",
-    dense: DenseChoice = "keep",
+    compute: Compute | None = None,
+    dense: DenseChoice | None = None,
+    calibrate: Data | None = None,
+    for_: Machine | None = None,
     keep_unfused: bool = False,
     progress: Progress = silent,
 ) -> Export:
@@ -57,24 +63,22 @@ def export(
 
     Tracing is the slow step, so when a later one fails or fuses nothing, its result is left in `folder/unfused`.
     """
-    require_choice("dtype", dtype, ExportDType)
-    check_choices(weights, compute, False, dense)
-    if static and ort_fusions:
-        raise MoeFuseError("--ort-fusions is for onnxruntime's CPU provider and --context for NPUs; drop one of them")
+    plan = settle(weights, compute, dense, False, calibrate, for_)
+    _require_compatible(plan, dtype, static, ort_fusions)
     folder = Path(folder)
     with staged_folder(folder) as staged, _hushed():
         if not staged.is_empty():
             raise MoeFuseError(f"{folder} exists and is not an empty folder; remove it, or choose another with -o")
         unfused, fused = staged.scratch / UNFUSED, staged.scratch / "fused"
-        probes = _export_unfused(str(checkpoint), unfused, dtype, static, ort_fusions, progress)
+        probes = _export_unfused(str(checkpoint), unfused, dtype, static, ort_fusions, plan, progress)
         gc.collect()  # the traced program is held in reference cycles
         try:
-            report = _fuse_folder(unfused, fused, weights, compute, dense, progress)
+            report, exact = _fuse_folder(unfused, fused, plan, progress)
             if report["output"] is None:
                 _publish(staged, None, unfused)
                 return Export(report)
             progress("Comparing with PyTorch", 0, 0)
-            result = _check(unfused, fused, report, probes, dtype)
+            result = _check(exact, fused, report, probes, dtype)
         except MoeFuseError as error:
             _publish(staged, None, unfused)
             raise type(error)(f"{error}; the unfused export is in {folder / UNFUSED}") from error
@@ -82,6 +86,16 @@ def export(
         _publish(staged, fused, unfused if keep_unfused else None)
     report["output"] = str(folder / MODEL)
     return result
+
+
+def _require_compatible(plan: Plan, dtype: ExportDType, static: StaticShape | None, ort_fusions: bool) -> None:
+    require_choice("dtype", dtype, ExportDType)
+    if static and ort_fusions:
+        raise MoeFuseError("--ort-fusions is for onnxruntime's CPU provider and --context for NPUs; drop one of them")
+    if plan.for_cpu and (static or ort_fusions or dtype != "fp32"):
+        raise MoeFuseError("--for cpu makes its own attention, in float32; drop --context, --ort-fusions and --dtype")
+    if plan.calibrate and (static or is_feed(plan.calibrate)):
+        raise MoeFuseError("export calibrates on text, without --context; for an .npz file, export and then convert")
 
 
 def _publish(staged: StagedFolder, fused: Path | None, unfused: Path | None) -> None:
@@ -94,11 +108,19 @@ def _publish(staged: StagedFolder, fused: Path | None, unfused: Path | None) -> 
 
 
 def _export_unfused(
-    name: str, folder: Path, dtype: ExportDType, static: StaticShape | None, ort_fusions: bool, progress: Progress
+    name: str,
+    folder: Path,
+    dtype: ExportDType,
+    static: StaticShape | None,
+    ort_fusions: bool,
+    plan: Plan,
+    progress: Progress,
 ) -> list[Probe]:
     progress("Loading the checkpoint", 0, 0)
     model = load_model(name, dtype)
     copy_tokenizer(name, folder)
+    if isinstance(plan.calibrate, Path):  # its faults should show before the tracing
+        read_windows(Text(folder), plan.calibrate, getattr(model.config, "max_position_embeddings", None))
     try:
         progress("Running PyTorch", 0, 0)
         # The plain loop over experts shares no code with what is traced.
@@ -123,11 +145,35 @@ def _export_unfused(
     return probes
 
 
-def _fuse_folder(
-    unfused: Path, fused: Path, weights: WeightChoice, compute: Compute, dense: DenseChoice, progress: Progress
-) -> Report:
+def _fuse_folder(unfused: Path, fused: Path, plan: Plan, progress: Progress) -> tuple[Report, Path]:
+    """Also returns a folder that holds the model before anything was rounded."""
+    if not (plan.for_cpu or plan.calibrate):
+        return _fuse_once(unfused, fused, plan, progress), unfused
+    exact = fused.with_name("exact")
+    report = _fuse_once(unfused, exact, settle("auto", None, None), progress)
+    if report["output"] is None:
+        return report, unfused
+    converted = convert(
+        exact,
+        fused,
+        weights=plan.weights,
+        compute=plan.compute,
+        dense=plan.dense,
+        calibrate=plan.calibrate or "none",
+        for_="cpu" if plan.for_cpu else None,
+        progress=progress,
+    )
+    if converted["output"] is None:
+        raise CheckError(f"no block could be stored so: {converted['blocks'][0].get('reason')}")
+    (fused / RECORD).unlink()
+    return after_fusing(report, converted), exact
+
+
+def _fuse_once(unfused: Path, fused: Path, plan: Plan, progress: Progress) -> Report:
     shutil.copytree(unfused, fused, ignore=shutil.ignore_patterns(f"{MODEL}*"))
-    report = fuse(unfused / MODEL, fused / MODEL, weights=weights, compute=compute, dense=dense, progress=progress)
+    report = fuse(
+        unfused / MODEL, fused / MODEL, weights=plan.weights, compute=plan.compute, dense=plan.dense, progress=progress
+    )
     if report["output"] is not None:
         write_genai_config(fused, open_model(fused / MODEL).proto)
     # transformers' loader insists on this file, even beside a model that is small enough to hold its own weights.
@@ -135,12 +181,12 @@ def _fuse_folder(
     return report
 
 
-def _check(unfused: Path, fused: Path, report: Report, probes: list[Probe], dtype: ExportDType) -> Export:
+def _check(exact: Path, fused: Path, report: Report, probes: list[Probe], dtype: ExportDType) -> Export:
     # Rounding to 16 bits reroutes a few tokens, so there the median token counts.
     token: Token = "worst" if dtype == "fp32" else "median"
     # A tolerance wide enough for lossy experts would hide a fault in tracing, so the graph is checked without them.
     lossy = any(block.get("lossy") for block in report["blocks"]) or ("dense" in report and report["dense"]["lossy"])
-    errors = _compare(unfused if lossy else fused, probes, token, _TOLERANCES[dtype])
+    errors = _compare(exact if lossy else fused, probes, token, _TOLERANCES[dtype])
     lossy_errors = _compare(fused, probes, "median", _UNRELATED) if lossy else {}
     return Export(report, errors, lossy_errors, token, _TOLERANCES[dtype])
 

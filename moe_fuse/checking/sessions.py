@@ -104,7 +104,7 @@ class OnnxRuntime:
                 "session.model_external_initializers_file_folder_path", os.fsencode(folder)
             )
         with self._reporting("load"):
-            self._session = runtime.session(
+            self.session = runtime.session(
                 proto.SerializeToString(), kernels=fused and kernels, threads=threads, options=options
             )
 
@@ -112,7 +112,7 @@ class OnnxRuntime:
         """With no `names`, all outputs."""
         widened = {name: array.astype(FLOAT32) if array.dtype == BFLOAT16 else array for name, array in feeds.items()}
         with self._reporting("run"):
-            return list(self._session.run(names, widened))
+            return list(self.session.run(names, widened))
 
     @contextlib.contextmanager
     def _reporting(self, action: str) -> Iterator[None]:

@@ -25,7 +25,10 @@ def convert(
     report: options.ReportFile = None,
     strict: options.Strict = False,
     weights: options.Weights = "auto",
-    compute: options.Arithmetic = "fp32",
+    compute: options.OpenArithmetic = None,
+    dense: options.OpenDense = None,
+    calibrate: options.Calibrate = None,
+    for_: options.For = None,
     portable: options.Portable = False,
 ) -> None:
     """Change a fused model's storage, or write it for another runtime.
@@ -35,12 +38,23 @@ def convert(
     Example:
 
         moe-fuse convert model.fused.onnx -o small.onnx --weights int8
+        moe-fuse convert granite -o granite-4bit --for cpu --weights int4
         moe-fuse convert model.fused.onnx -o plain.onnx --to plain
     """
-    with terminal.progress() as progress:
+    with terminal.progress(logged=bool(calibrate or for_)) as progress:
         summary.check_report_file(report, fused, output)
         result = moe_fuse.convert(
-            fused, output, to=to, weights=weights, compute=compute, portable=portable, strict=strict, progress=progress
+            fused,
+            output,
+            to=to,
+            weights=weights,
+            compute=compute,
+            dense=dense,
+            calibrate=calibrate,
+            for_=for_,
+            portable=portable,
+            strict=strict,
+            progress=progress,
         )
     summary.save_report(report, result)
     summary.say_report(result, "Converted")

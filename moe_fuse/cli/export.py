@@ -25,13 +25,13 @@ def export(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
     dtype: Annotated[ExportDType, typer.Option(help="The type of the whole graph.")] = "fp32",
     weights: options.Weights = "auto",
-    compute: options.Arithmetic = "fp32",
-    dense: options.Dense = "keep",
+    compute: options.OpenArithmetic = None,
+    dense: options.OpenDense = None,
+    calibrate: options.Calibrate = None,
+    for_: options.For = None,
     ort_fusions: Annotated[
         bool,
-        typer.Option(
-            "--ort-fusions", help="Use onnxruntime's own attention: faster on a CPU, but batches of 1 and no Ascend."
-        ),
+        typer.Option("--ort-fusions", help="Use onnxruntime's own attention operators: batches of 1, and no Ascend."),
     ] = False,
     keep_unfused: Annotated[
         bool, typer.Option("--keep-unfused", help=f"Keep the export as it was before fusing, in DIR/{UNFUSED}.")
@@ -48,7 +48,7 @@ def export(
 
     Example:
 
-        moe-fuse export ibm-granite/granite-3.1-1b-a400m-instruct -o granite
+        moe-fuse export ibm-granite/granite-3.1-1b-a400m-instruct -o granite --for cpu
         moe-fuse export ./checkpoint -o npu --dtype fp16 --context 1024
     """
     static = _static_shape(context, batch, tokens)
@@ -69,6 +69,8 @@ def export(
             weights=weights,
             compute=compute,
             dense=dense,
+            calibrate=calibrate,
+            for_=for_,
             keep_unfused=keep_unfused,
             progress=progress,
         )
@@ -78,7 +80,7 @@ def export(
         say(f"Nothing was fused: {cause}. The unfused export is in {output / UNFUSED}.")
         raise typer.Exit(NOTHING_FUSED)
     _say_check(result)
-    _say_next_steps(output, for_ascend=not ort_fusions)
+    _say_next_steps(output, for_ascend=not (ort_fusions or for_))
 
 
 def _static_shape(context: int | None, batch: int, tokens: int) -> StaticShape | None:
@@ -91,10 +93,10 @@ def _static_shape(context: int | None, batch: int, tokens: int) -> StaticShape |
 
 def _say_check(result: "Export") -> None:
     say()
-    checked = "unfused" if result.lossy_errors else "fused"
+    checked = "exact" if result.lossy_errors else "fused"
     columns = {f"{checked}, {result.token} token": result.errors}
     if result.lossy_errors:
-        columns["fused and lossy, median token"] = result.lossy_errors
+        columns["lossy, median token"] = result.lossy_errors
     rows = ([probe, *(f"{errors[probe]:.1e}" for errors in columns.values())] for probe in result.errors)
     say_table(["error of the logits on", *columns], rows)
     say()

@@ -50,6 +50,10 @@ def say_written(output: Path) -> "ModelFile":
 
 def say_report(report: "Report", verb: str = "Fused") -> None:
     say_blocks(report["blocks"])
+    for line in report.get("for_cpu", []):
+        say(line)
+    if seen := sorted(count for block in report["blocks"] for count in block.get("calibration_tokens", [])):
+        say(f"Calibrated: each expert saw {seen[0]:,} to {seen[-1]:,} tokens, the median one {seen[len(seen) // 2]:,}.")
     if dense := report.get("dense"):
         say(f"Stored {dense['matrices']} other matrices as {dense['weights']}{', lossy' if dense['lossy'] else ''}.")
     for note in report.get("notes", []):

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import numpy as np
 
 from moe_fuse.arrays import FLOAT32, Array, DType
-from moe_fuse.choices import FIRST_OPSET_WITH_BFLOAT16, Compute, WeightChoice
+from moe_fuse.calibration import Statistics
+from moe_fuse.choices import FIRST_OPSET_WITH_BFLOAT16
 from moe_fuse.conversion.blocks import Product, Rewrite
+from moe_fuse.conversion.plan import Plan
 from moe_fuse.files import ModelWriter
 from moe_fuse.operators import bodies
 from moe_fuse.operators.builder import Builder
@@ -18,14 +19,7 @@ _INT32 = np.dtype(np.int32)
 _PACKERS = 2  # each holds an expert in memory
 
 
-@dataclass(frozen=True)
-class Choices:
-    weights: WeightChoice
-    compute: Compute
-    portable: bool
-
-
-def storage_for(product: Product, choices: Choices, opset: int) -> Storage:
+def storage_for(product: Product, choices: Plan, opset: int) -> Storage:
     """What fusing the original would have chosen, but that `auto` never widens packed weights."""
 
     def choose(matrices: Iterable[Matrix]) -> Storage:
@@ -48,9 +42,11 @@ def _holds(dtype: DType, values: Array) -> bool:
         return np.array_equal(values.astype(dtype).astype(FLOAT32), values, equal_nan=True)
 
 
-def repack(product: Product, storage: Storage, builder: Builder, writer: ModelWriter) -> Rewrite:
+def repack(
+    product: Product, storage: Storage, builder: Builder, writer: ModelWriter, inputs_seen: Statistics | None
+) -> Rewrite:
     def pack(expert: int) -> dict[str, Array]:
-        parts = storage.pack(product.matrix(expert))._asdict()
+        parts = storage.pack(product.matrix(expert), inputs_seen.covariance(expert) if inputs_seen else None)._asdict()
         parts["bias"] = None if product.bias is None else product.bias[expert]
         return {role: part for role, part in parts.items() if part is not None}
 

@@ -1,20 +1,22 @@
 """Converts each block of a fused model in memory, checks it, and puts it in place."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import onnx
 import onnx.inliner
 
 from moe_fuse import remarks, report
 from moe_fuse.arrays import FLOAT32
+from moe_fuse.calibration import Calibration
 from moe_fuse.checking import tolerances
+from moe_fuse.checking.sessions import Feed
 from moe_fuse.choices import Target
 from moe_fuse.conversion import contrib, plain, repacking
 from moe_fuse.conversion.blocks import Block, FusedModel, Product, Rewrite, Unconvertible
-from moe_fuse.conversion.repacking import Choices
+from moe_fuse.conversion.plan import Plan
 from moe_fuse.conversion.trial import Trial, tolerance
-from moe_fuse.dense import unpack_dense
+from moe_fuse.dense import pack_dense, unpack_dense
 from moe_fuse.files import ModelFile, ModelWriter
 from moe_fuse.graph import edit, names, walk
 from moe_fuse.operators import bodies
@@ -22,6 +24,7 @@ from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import DOMAIN, MoERouter, operator_of
 from moe_fuse.report import BlockReport, Progress, Report
 
+_UNWATCHED = "it lies in a subgraph, where calibration cannot watch it, so it is rounded without"
 _ROUNDED_TWICE = "its weights had been rounded already; fusing the original again would lose less"
 
 
@@ -29,23 +32,27 @@ def rewrite(
     source: ModelFile,
     writer: ModelWriter,
     to: Target,
-    choices: Choices,
+    choices: Plan,
+    samples: Sequence[Feed],
     strict: bool,
     result: Report,
     progress: Progress,
 ) -> bool:
-    """Fills in the report's blocks. Returns whether `source.proto` has become the converted model."""
+    """Fills in the report's blocks. Returns whether `source.proto` has become the converted model.
+
+    The rounding is calibrated on `samples`, if there are any.
+    """
     proto = source.proto
     stored, recorded = remarks.stored_weights(proto), report.recorded_blocks(proto)
     _prepare(proto)
     model, prefixes = FusedModel(source), names.free_prefixes(proto, DOMAIN)
-    blocks = model.blocks()
+    blocks, calibration = model.blocks(), Calibration(source, samples) if samples else None
     rewrites: list[Rewrite] = []
     for done, (block, entry) in enumerate(zip(blocks, _entries(blocks, recorded), strict=True)):
         progress("Converting blocks", done, len(blocks))
         start = writer.reserve("start", FLOAT32, (0,))
         try:
-            rewrites += _convert(model, block, writer, to, choices, prefixes, entry)
+            rewrites += _convert(model, block, writer, to, choices, calibration, prefixes, entry)
             result["blocks"].append(entry)
         except Unconvertible as reason:
             writer.discard([start])
@@ -57,6 +64,8 @@ def rewrite(
     _splice(proto, rewrites)
     if to != "fused":
         unpack_dense(proto, writer)
+    elif packed := pack_dense(proto, writer, choices.dense, choices.compute, progress):
+        result["dense"] = packed
     notes = plain.inline_functions(proto) if to == "plain" else []
     _tidy_imports(proto)
     report.record(proto, recorded)
@@ -99,7 +108,8 @@ def _convert(
     block: Block,
     writer: ModelWriter,
     to: Target,
-    choices: Choices,
+    choices: Plan,
+    calibration: Calibration | None,
     prefixes: Iterator[str],
     entry: BlockReport,
 ) -> list[Rewrite]:
@@ -111,7 +121,16 @@ def _convert(
     else:
         layers = [(product, repacking.storage_for(product, choices, model.opset)) for product in products]
         if to == "fused":
-            rewrites = [repacking.repack(*layer, next(builders), writer) for layer in layers]
+            rounds = not all(storage.keeps_codes for _, storage in layers)
+            seen = calibration.observe(block.products) if calibration and rounds else None
+            rewrites = [
+                repacking.repack(*layer, next(builders), writer, seen[at] if seen else None)
+                for at, layer in enumerate(layers)
+            ]
+            if seen:
+                entry["calibration_tokens"] = seen[0].tokens
+            elif calibration and rounds:
+                entry["notes"] = [*entry.get("notes", []), _UNWATCHED]
         else:
             rewrites = [contrib.spell_experts(model, block, layers, next(builders), writer)]
     if to == "contrib":

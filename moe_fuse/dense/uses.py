@@ -42,7 +42,7 @@ def find_tables(index: Index) -> list[list[Use]]:
     by_tensor: dict[str, list[Use]] = defaultdict(list)
     plain = list(_plain_uses(index))
     widths = {use.shape[1] for use in plain if not use.looks_up}
-    widths |= {attributes_of(node).get("in_features") for node in index.graph.node if operator_of(node)}
+    widths |= {attributes_of(node).get("in_features", 0) for node in index.graph.node if operator_of(node)}
     for use in plain:
         # An embedding has the width of some product's input. A table of angles, say, must not be rounded.
         if use.looks_up and use.shape[1] not in widths:

@@ -3,7 +3,6 @@
 import copy
 
 from moe_fuse.arrays import FLOAT16
-from moe_fuse.choices import Compute, DenseChoice, WeightChoice
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.files import ModelFile
 from moe_fuse.for_cpu.cache import is_in_place, put_cache_in_place, set_cache_type
@@ -11,18 +10,9 @@ from moe_fuse.for_cpu.check import check_rewrite
 from moe_fuse.for_cpu.sizes import Unproven
 from moe_fuse.for_cpu.trimming import divide_in_norms, select_logits
 from moe_fuse.generating import interface
-from moe_fuse.quantisation.formats import FORMATS
 from moe_fuse.report import Progress, silent
 
-__all__ = ["choose_for_cpu", "rewrite_for_cpu"]
-
-
-def choose_for_cpu(
-    weights: WeightChoice, compute: Compute | None, dense: DenseChoice | None
-) -> tuple[Compute, DenseChoice]:
-    """Fills in what the user left open. Four bits cost the dense matrices far more accuracy than the experts."""
-    narrow = weights in FORMATS
-    return compute or ("int8" if narrow else "fp32"), dense or ("int8" if narrow else "auto")
+__all__ = ["rewrite_for_cpu"]
 
 
 def rewrite_for_cpu(source: ModelFile, lossy: bool, progress: Progress = silent) -> list[str]:

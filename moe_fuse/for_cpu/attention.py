@@ -219,5 +219,6 @@ def _is_laid_out(view: View, *matrix: str) -> bool:
     """Whether it is a matrix for each head of the query, neighbouring heads sharing a cached one."""
     meanings = [tuple(meaning for meaning, _ in axis) for axis in view.axes]
     heads = ((), ("head",), ("repeat",), ("head", "repeat"))
-    expected = ([("batch",), order, *((meaning,) for meaning in matrix)] for order in heads)
-    return meanings in expected and math.isfinite(view.scale)
+    return any(
+        meanings == [("batch",), order, *((meaning,) for meaning in matrix)] for order in heads
+    ) and math.isfinite(view.scale)

@@ -1,4 +1,4 @@
-"""The three kinds of KV cache that an export can have. Each makes the calls that extend it, for one sequence."""
+"""The three kinds of KV cache that an export can have. Each makes the calls that extend it."""
 
 import json
 import math
@@ -16,29 +16,37 @@ _FIRST_ROOM = 4096
 
 
 class Cache(Protocol):
-    step: int  # the most tokens of one call
-    limit: int | None  # the positions that the graph has room for
+    @property
+    def step(self) -> int:
+        """The most tokens of one call."""
+
+    @property
+    def limit(self) -> int | None:
+        """The positions that the graph has room for."""
 
     def extend(self, ids: Array, past: int, all_logits: bool) -> Array:
-        """Returns logits that end with the last token's. Whatever the cache held from `past` on is replaced."""
+        """Returns logits that end with the last token's. Whatever the cache held from `past` on is replaced.
+
+        `ids` are one sequence, or `[batch, tokens]` for a cache that was opened with a batch.
+        """
 
     def reaches_back(self, past: int) -> bool:
         """Whether `extend` can go on from there."""
 
 
-def open_cache(session: ort.InferenceSession) -> Cache:
+def open_cache(session: ort.InferenceSession, batch: int = 1) -> Cache:
     if interface.IN_PLACE in session.get_modelmeta().custom_metadata_map:
-        return InPlaceCache(session)
+        return InPlaceCache(session, batch)
     shapes = {value.name: value.shape for value in session.get_inputs()}
-    return StaticCache(session) if isinstance(shapes[interface.IDS][1], int) else CopiedCache(session)
+    return StaticCache(session) if isinstance(shapes[interface.IDS][1], int) else CopiedCache(session, batch)
 
 
 class _Graph:
     step = 512  # longer calls are no faster, and take more memory
     limit: int | None = None
 
-    def __init__(self, session: ort.InferenceSession) -> None:
-        self.session = session
+    def __init__(self, session: ort.InferenceSession, batch: int) -> None:
+        self.session, self.batch = session, batch
         self.inputs = {value.name: value for value in (*session.get_inputs(), *session.get_overridable_initializers())}
         self.pasts = [name for name in self.inputs if name.startswith(interface.PAST)]
 
@@ -50,15 +58,15 @@ class _Graph:
 
     def shape(self, name: str, positions: int) -> tuple[int, ...]:
         _, heads, _, width = self.inputs[name].shape
-        return 1, heads, positions, width
+        return self.batch, heads, positions, width
 
     def feeds(self, ids: Array, past: int, all_logits: bool) -> dict[str, Array]:
         """All that the graph takes, but for the cache."""
-        end = past + len(ids)
+        end = past + ids.shape[-1]
         feeds = {
-            interface.IDS: ids[None],
-            interface.POSITIONS: np.arange(past, end, dtype=np.int64)[None],
-            interface.MASK: np.ones((1, end), np.int64),
+            interface.IDS: np.broadcast_to(ids, (self.batch, end - past)).copy(),
+            interface.POSITIONS: np.arange(past, end, dtype=np.int64)[None].repeat(self.batch, 0),
+            interface.MASK: np.ones((self.batch, end), np.int64),
             interface.FIRST_LOGIT: np.array([0 if all_logits else -1], np.int64),
         }
         return {name: value for name, value in feeds.items() if name in self.inputs}
@@ -66,20 +74,20 @@ class _Graph:
     def run(self, feeds: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
         """The logits and the next call's cache."""
         logits, *cache = self.session.run([interface.LOGITS, *map(interface.present_of, self.pasts)], feeds)
-        return logits[0], dict(zip(self.pasts, cache, strict=True))
+        return logits, dict(zip(self.pasts, cache, strict=True))
 
 
 class CopiedCache(_Graph):
     """The graph returns a longer copy from each call."""
 
-    def __init__(self, session: ort.InferenceSession) -> None:
-        super().__init__(session)
+    def __init__(self, session: ort.InferenceSession, batch: int) -> None:
+        super().__init__(session, batch)
         self._tensors = {name: np.zeros(self.shape(name, 0), self.dtype(name)) for name in self.pasts}
 
     def extend(self, ids: Array, past: int, all_logits: bool) -> Array:
         kept = {name: tensor[:, :, :past] for name, tensor in self._tensors.items()}
         logits, self._tensors = self.run(self.feeds(ids, past, all_logits) | kept)
-        return logits
+        return logits if ids.ndim == 2 else np.asarray(logits[0])
 
 
 class StaticCache(_Graph):
@@ -88,26 +96,25 @@ class StaticCache(_Graph):
     limit: int
 
     def __init__(self, session: ort.InferenceSession) -> None:
-        super().__init__(session)
-        self._batch, self.step = self.inputs[interface.IDS].shape
+        super().__init__(session, 1)
+        self.batch, self.step = self.inputs[interface.IDS].shape
         self._room = self.inputs[interface.MASK].shape[1]
         self.limit = self._room - self.step + 1  # the padding of the last call needs room too
         self._tensors = {name: np.zeros(self.inputs[name].shape, self.dtype(name)) for name in self.pasts}
 
     def extend(self, ids: Array, past: int, all_logits: bool) -> Array:
         feeds = self.feeds(np.pad(ids, (0, self.step - len(ids))), past, all_logits)
-        feeds[interface.MASK] = (np.arange(self._room) < past + len(ids)).astype(np.int64)[None]
-        feeds = {name: value.repeat(self._batch, 0) for name, value in feeds.items()}
+        feeds[interface.MASK] = (np.arange(self._room) < past + len(ids)).astype(np.int64)[None].repeat(self.batch, 0)
         lengths = {name: np.full_like(tensor, past) for name, tensor in self._tensors.items() if tensor.ndim < 4}
         logits, self._tensors = self.run(feeds | self._tensors | lengths)
-        return logits[: len(ids)]
+        return logits[0, : len(ids)]
 
 
 class InPlaceCache(_Graph):
     """One buffer is a layer's input and its output. Its pages take memory only from their first use."""
 
-    def __init__(self, session: ort.InferenceSession) -> None:
-        super().__init__(session)
+    def __init__(self, session: ort.InferenceSession, batch: int) -> None:
+        super().__init__(session, batch)
         self._windows: dict[str, int] = json.loads(session.get_modelmeta().custom_metadata_map[interface.IN_PLACE])
         self._binding = session.io_binding()
         self._vocabulary = next(value.shape[2] for value in session.get_outputs() if value.name == interface.LOGITS)
@@ -120,19 +127,20 @@ class InPlaceCache(_Graph):
         return past >= self._released_at or all(window >= self._released_at for window in windows)
 
     def extend(self, ids: Array, past: int, all_logits: bool) -> Array:
-        if past + len(ids) > self._room:
-            self._grow(past, max(_FIRST_ROOM, 2 * (past + len(ids))))
+        tokens = ids.shape[-1]
+        if past + tokens > self._room:
+            self._grow(past, max(_FIRST_ROOM // self.batch, 2 * (past + tokens)))
         self._released_at = min(self._released_at, past)
         if past - self._released_at >= self.step:
             self._release(past)
         feeds = self.feeds(ids, past, all_logits)
         for name, value in feeds.items():
             self._binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(value))
-        rows = len(ids) if all_logits or interface.FIRST_LOGIT not in feeds else 1
-        logits = np.empty((1, rows, self._vocabulary), np.float32)
+        rows = tokens if all_logits or interface.FIRST_LOGIT not in feeds else 1
+        logits = np.empty((self.batch, rows, self._vocabulary), np.float32)
         self._binding.bind_output(interface.LOGITS, "cpu", 0, logits.dtype, logits.shape, logits.ctypes.data)
         self.session.run_with_iobinding(self._binding)
-        return np.asarray(logits[0])
+        return logits if ids.ndim == 2 else np.asarray(logits[0])
 
     def _first_needed(self, name: str, past: int) -> int:
         return max(0, past - self._windows[name]) if self._windows[name] else 0

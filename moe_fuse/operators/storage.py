@@ -15,6 +15,7 @@ from moe_fuse.errors import MoeFuseError
 from moe_fuse.operators import layouts
 from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import Compute, GroupedMatmul, WeightChoice
+from moe_fuse.quantisation.compensation import quantise_for
 from moe_fuse.quantisation.formats import FORMATS, SCALE_TYPE, Quantised
 from moe_fuse.quantisation.rounding import quantise
 
@@ -57,7 +58,8 @@ class Storage:
         """For a slab of the matrix. Slabs of whole pairs of panels pack to consecutive parts of the result."""
         return replace(self, op=replace(self.op, out_features=count))
 
-    def pack(self, matrix: Matrix) -> Packed:
+    def pack(self, matrix: Matrix, covariance: Array | None = None) -> Packed:
+        """The `covariance` of the matrix's inputs guides any rounding to codes."""
         op = self.op
         if not op.bits:
             values = _narrow(_values(matrix), self.dtype)
@@ -65,7 +67,10 @@ class Storage:
                 return Packed(np.ascontiguousarray(values))
             return Packed(layouts.to_panels(op, values, layouts.lane_depth(self.dtype)))
         if not (self.keeps_codes and isinstance(matrix, Quantised)):
-            matrix = quantise(_values(matrix), op.bits, op.block_size)
+            if covariance is None:
+                matrix = quantise(_values(matrix), op.bits, op.block_size)
+            else:
+                matrix = quantise_for(_values(matrix), covariance, op.bits, op.block_size)
         codes = matrix.codes
         if matrix.zero_points is None and matrix.bits < op.bits:  # the implied zero point moves with the width
             codes = codes + (2 ** (op.bits - 1) - 2 ** (matrix.bits - 1))
@@ -133,7 +138,7 @@ def _keep_quantised(op: GroupedMatmul, first: Quantised, experts: Iterable[Matri
     def scheme(matrix: Quantised) -> tuple[int, int, bool]:
         return matrix.bits, matrix.block_size, matrix.zero_points is None
 
-    scale_types = [_FP16, _BF16, _FP32] if bfloat16 else [_FP16, _FP32]
+    scale_types: list[DType] = [_FP16, _BF16, _FP32] if bfloat16 else [_FP16, _FP32]
     for matrix in experts:
         if not isinstance(matrix, Quantised) or scheme(matrix) != scheme(first):
             return None

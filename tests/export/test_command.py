@@ -128,6 +128,8 @@ def test_unsupported_models_are_refused_before_their_weights_are_read(run_export
         (["--batch", 2], "add --context"),
         (["--context", 4, "--tokens", 4], "larger than --tokens"),
         (["--context", 4, "--ort-fusions"], "drop one"),
+        (["--for", "cpu", "--dtype", "fp16"], "drop --context"),
+        (["--calibrate", "self"], "add --weights"),
         (["--weights", "fp32", "--compute", "int8"], "cannot multiply"),
     ],
 )

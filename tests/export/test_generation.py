@@ -1,6 +1,5 @@
 """Exported folders, in transformers' runner, against the checkpoints in PyTorch."""
 
-import functools
 import runpy
 import sys
 from pathlib import Path
@@ -14,26 +13,13 @@ from transformers.exporters import ExportedModel
 import moe_fuse
 from moe_fuse.models import generation
 from moe_fuse.models.export.options import StaticShape
-from moe_fuse.models.export.pipeline import export
-from tests.export.checkpoints import FAMILIES, save_checkpoint, save_tokenizer
+from tests.export.checkpoints import FAMILIES
 
 MOE_BLOCKS = {"mixtral": 2, "qwen3_moe": 1, "deepseek_v3": 1, "gpt_oss": 2}
 PADDED_BATCH = {
     "input_ids": torch.tensor([[5, 9, 33, 2, 60], [0, 0, 17, 41, 8]]),
     "attention_mask": torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1]]),
 }
-
-
-@pytest.fixture(scope="module")
-def exported(tmp_path_factory):
-    @functools.cache
-    def export_once(family, static=None, ort_fusions=False):
-        checkpoint, folder = tmp_path_factory.mktemp("checkpoint"), tmp_path_factory.mktemp(family)
-        model = save_checkpoint(checkpoint, family)
-        save_tokenizer(checkpoint)
-        return model, folder, export(checkpoint, folder, static=static, ort_fusions=ort_fusions)
-
-    return export_once
 
 
 def assert_same_generation(ours, theirs, **inputs):

@@ -100,7 +100,11 @@ def test_quantising_errs_by_half_a_step(op, bits):
     largest = np.abs(matrix).max(1, keepdims=True)
     bound = largest * (0.5 / (2 ** (bits - 1) - 0.5) + 2**-8)  # the second term: the scale is a bfloat16
     assert storage.lossy
-    assert (np.abs(round_trip(storage, matrix) - matrix) <= bound).all()
+    errors = np.abs(round_trip(storage, matrix) - matrix)
+    if bits == 4:  # a block's extreme may be clipped where that serves its other weights
+        assert (errors <= 2 * bound).all()
+        errors = np.sqrt(np.square(errors).mean(1, keepdims=True))
+    assert (errors <= bound).all()
 
 
 @pytest.mark.parametrize(
