@@ -1,1 +1,1 @@
-"""The whole pretrained Granite MoE: logits, speed, perplexity and generation. See docs/whole-model.md."""
+"""The pretrained Granite MoE, against its exports and PyTorch."""

@@ -1,28 +1,27 @@
-"""One command for each table of docs/whole-model.md: `python -m benchmarks.granite COMMAND FOLDER`."""
+"""The pretrained Granite against its exports and PyTorch: `python -m benchmarks.granite COMMAND FOLDER`."""
 
-import operator
-import statistics
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import onnx
 import typer
 
+import moe_fuse
 from benchmarks.granite import forward
-from benchmarks.granite.exports import EXPERTS, PRECISIONS, Exports, text_tokens
+from benchmarks.granite.exports import EXPERTS, NAME, Exports, text_tokens
 from benchmarks.granite.workers import Worker
 from moe_fuse.arrays import Array
 from moe_fuse.cli.terminal import say, say_table
 from moe_fuse.models.export.options import MODEL
 from moe_fuse.report import recorded_blocks
 
-Folder = Annotated[Path, typer.Argument(help="Keeps the exports between runs: 50 GB for all the tables.")]
+Folder = Annotated[Path, typer.Argument(help="Keeps the exports between runs: 17 GB.")]
 Threads = Annotated[int, typer.Option(min=1)]
 
 _PASSAGE = 32  # tokens; the batched_mm export copies 50 MB of weights for each
-_WINDOW = 512  # tokens of context for perplexity
+_NEW_TOKENS = 64
 _ROUNDS = {1: 30, 16: 12, 128: 5, 512: 3}
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -69,72 +68,28 @@ def speed(folder: Folder, threads: Threads = 2) -> None:
 
 
 @app.command()
-def perplexity(folder: Folder, threads: Threads = 2) -> None:
-    """What each lossy mode does to the predictions on a fixed text."""
-    exports, tokens, rows = Exports(folder), text_tokens(), []
-    windows = [tokens[:-1][start : start + _WINDOW] for start in range(0, len(tokens) - 1, _WINDOW)]
-    for precision in PRECISIONS:
-        fused = exports.fused(exports.cached("batched_mm"), precision)
-        predicted = _log_softmax(_logits(fused, True, windows, threads))
-        value = np.exp(-predicted[np.arange(len(predicted)), tokens[1:]].mean())
-        if precision == "exact":
-            exact, exact_value = predicted, value
-        divergence = (np.exp(exact) * (exact - predicted)).sum(axis=-1).mean()
-        same = (predicted.argmax(axis=-1) == exact.argmax(axis=-1)).mean()
-        size = sum(path.stat().st_size for path in fused.glob(f"{MODEL}*")) / 1e9
-        change = value / exact_value - 1
-        rows.append([precision, f"{size:.2f}", f"{value:.3f}", f"{change:+.2%}", f"{divergence:.1e}", f"{same:.1%}"])
-    say_table(["precision", "GB", "perplexity", "change", "KL from exact", "same top token"], rows)
-    say(f"{len(tokens) - 1} predicted tokens")
+def tokens(export: Annotated[Path, typer.Argument(help="An exact export.")], threads: Threads = 2) -> None:
+    """Greedy generation against PyTorch's in float32."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
-
-@app.command()
-def generation(folder: Folder, threads: Threads = 2) -> None:
-    """Tokens per second with a KV cache. Each model takes turns with the exact fused one."""
-    from benchmarks.granite import decoding
-
-    exports, prompt = Exports(folder), decoding.prompt_tokens()
-    models: dict[str, Path | None] = {"PyTorch": None}
-    models |= {f"unfused {experts}": exports.cached(experts) for experts in EXPERTS}
-    models |= {name: exports.fused(exports.cached("batched_mm"), name) for name in PRECISIONS}
-    for name in ("exact", "int4-compute"):
-        models[f"{name}, --ort-fusions"] = exports.fused(exports.with_ort_fusions(), name)
-    results, exact_results = {}, []
-    with Worker(decoding.open_model, models.pop("exact"), threads) as exact:
-        exact.run(decoding.generate, prompt, 2)
-        for name, path in models.items():
-            with Worker(decoding.open_model, path, threads) as other:
-                other.run(decoding.generate, prompt[:16], 2)
-                results[name] = other.run(decoding.generate, prompt)
-                exact_results.append(exact.run(decoding.generate, prompt))
-    reference = results["PyTorch"].tokens
-    rows = [
-        [
-            name,
-            f"{result.first_token_seconds:.2f}",
-            f"{result.tokens_per_second:.1f}",
-            f"{turn.tokens_per_second:.1f}",
-            f"{turn.tokens_per_second / result.tokens_per_second:.2f}x",
-            [*map(operator.eq, result.tokens, reference), False].index(False),
-        ]
-        for (name, result), turn in zip(results.items(), exact_results, strict=True)
-    ]
-    say_table(["model", "first token, s", "tokens/s", "exact, next turn", "exact's lead", "tokens as PyTorch"], rows)
-    if any(result.tokens != reference for result in exact_results):
-        sys.exit("The exact model's tokens are not PyTorch's.")
-    first = statistics.median(result.first_token_seconds for result in exact_results)
-    say(f"exact: all {len(reference)} tokens are PyTorch's; the first takes {first:.2f} s, after {len(prompt)} tokens")
+    chat = [{"role": "user", "content": "Explain why the sky is blue, and why sunsets are red."}]
+    ours = moe_fuse.load(export, threads)
+    say("".join(ours.generate(chat, _NEW_TOKENS, temperature=0)))
+    torch.set_num_threads(threads)
+    prompt: Any = AutoTokenizer.from_pretrained(NAME).apply_chat_template(
+        chat, add_generation_prompt=True, return_tensors="pt"
+    )
+    theirs: Any = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+    expected = theirs.generate(**prompt, max_new_tokens=_NEW_TOKENS, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+    if not ours.answer or ours.answer.tokens != expected.tolist():
+        sys.exit("These tokens are not PyTorch's.")
+    say(f"All {len(expected)} tokens are PyTorch's.")
 
 
 def _logits(folder: Path, fused: bool, pieces: list[list[int]], threads: int) -> Array:
     with Worker(forward.open_session, folder, fused, threads) as worker:
         return np.concatenate([worker.run(forward.logits, piece) for piece in pieces])
-
-
-def _log_softmax(values: Array) -> Array:
-    shifted = values.astype(np.float64) - values.max(axis=-1, keepdims=True)
-    result: Array = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-    return result
 
 
 def _require_agreement(error: float) -> None:

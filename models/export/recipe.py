@@ -25,6 +25,7 @@ _CACHE_AXES = {0: "batch", 2: "past"}
 def trace(model: PreTrainedModel, static: StaticShape | None = None, ort_fusions: bool = False) -> ExportedModel:
     """One graph for the prompt and for decoding, so that the weights are stored once.
 
+    Only on request does it hold onnxruntime's own operators, which ATC does not know.
     `ort_fusions` fixes the batch at 1: only then does onnxruntime's attention take several tokens after a past.
     """
     if static is None:

@@ -46,7 +46,7 @@ class Statistics:
         tokens = float(squares.sum() ** 2 / (squares**2).sum()) if squares.any() else 0.0
         share = tokens / (tokens + _LAYER_TOKENS * rows.shape[1])
         blend = share * _normalised(rows * weights[:, None]) + (1 - share) * self._layer
-        return blend + _DAMPING * np.eye(len(blend), dtype=FLOAT32)
+        return np.asarray(blend + _DAMPING * np.eye(len(blend), dtype=FLOAT32))
 
     @functools.cached_property
     def _layer(self) -> Array:

@@ -81,7 +81,7 @@ def test_a_block_in_a_branch_with_other_nodes_in_its_experts(convert):
 
 
 def test_the_check_notices_wrong_weights(convert, monkeypatch):
-    monkeypatch.setattr(repacking.Storage, "pack", lambda self, m, pack=repacking.Storage.pack: pack(self, m[::-1]))
+    monkeypatch.setattr(repacking.Storage, "pack", lambda self, m, _, pack=repacking.Storage.pack: pack(self, m[::-1]))
     report, model = convert(block())
     assert model is None
     assert "past the tolerance" in report["blocks"][0]["reason"]
