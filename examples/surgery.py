@@ -27,7 +27,8 @@ def main(source: str, output: str) -> None:
     for block in report["blocks"]:
         print(block["node"], block["status"], block.get("reason", ""))
     keep_last_position(graph)
-    onnx.save(gs.export_onnx(graph.cleanup().toposort()), output)
+    # Sorting the functions too would recurse for ever in a model that has an If or a Loop.
+    onnx.save(gs.export_onnx(graph.cleanup().toposort(mode="nodes")), output)
 
 
 if __name__ == "__main__":

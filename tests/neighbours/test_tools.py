@@ -10,6 +10,7 @@ import moe_fuse
 from moe_fuse.operators import bodies
 from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import GroupedMatmul, MoERouter, operator_of, split_name
+from tests.conversion.blocks import block, in_branch
 from tests.neighbours.nets import (
     FEED,
     HIDDEN,
@@ -47,6 +48,11 @@ def test_a_round_trip_keeps_the_nodes_and_the_answers(tool, weights, tmp_path):
     again = tool(onnx.ModelProto.FromString(model.SerializeToString()), tmp_path)
     assert sum(operator_of(node) is not None for node in again.graph.node) == 8
     assert_answers_alike(again, model)
+
+
+def test_a_model_with_a_branch_survives_graphsurgeon():
+    graph = gs.import_onnx(in_branch(block(bias=True))).cleanup().toposort(mode="nodes")
+    assert_answers_alike(gs.export_onnx(graph), block(bias=True))
 
 
 def test_optimising_without_the_kernels_keeps_the_answers(tmp_path):
