@@ -10,7 +10,7 @@ from moe_fuse.choices import DEFAULT_SOC, Backend, ChipType
 from moe_fuse.cli import terminal
 from moe_fuse.cli.options import CHECK_FAILED, AsJson, Fused, Original, Tolerance
 from moe_fuse.cli.terminal import say, say_table
-from moe_fuse.compare.wording import by_interest, explanation, percentage, rounded_up
+from moe_fuse.compare.wording import by_interest, changed_routing, explanation, percentage, rounded_up, text_figures
 
 if TYPE_CHECKING:
     from moe_fuse.compare.results import Diff
@@ -25,7 +25,11 @@ def diff(
         Path | None, typer.Option(help="An .npz with one array per input.", show_default="made up")
     ] = None,
     tokens: Annotated[
-        int | None, typer.Option(help="How many tokens to make up.", show_default="enough for every expert")
+        int | None,
+        typer.Option(help="How many tokens to make up, or to read of --text.", show_default="enough for every expert"),
+    ] = None,
+    text: Annotated[
+        Path | None, typer.Option(help="Compare two language models on this text: perplexity, KL and routing.")
     ] = None,
     backend: Annotated[Backend, typer.Option(help=_BACKENDS)] = "cpu",
     tolerance: Tolerance = None,
@@ -48,7 +52,7 @@ def diff(
 
             models = [original] if backend == "om" else [original, fused]
             files = [path for model in models for path in open_model(model).files]
-            check_destination(html, "--html", [*files, fused, *filter(None, [inputs])])
+            check_destination(html, "--html", [*files, fused, *filter(None, [inputs, text])])
         result = moe_fuse.diff(
             original,
             fused,
@@ -58,6 +62,7 @@ def diff(
             tokens=tokens,
             soc=soc,
             dtype=dtype,
+            text=text,
             progress=progress,
         )
     if html:
@@ -132,6 +137,13 @@ def say_diff(result: "Diff") -> None:
                 for position, block in measured.items()
             ),
         )
+        say()
+    if "text" in result:
+        shares = ([position, changed_routing(result, position)] for position in range(len(result["blocks"])))
+        say_table(["block", "changed routing on the text"], shares)
+        say()
+        for name, figure in text_figures(result["text"]).items():
+            say(f"{name}: {figure}")
         say()
     if "kernel_counts" in result:
         from moe_fuse.ascend.backends import count_table

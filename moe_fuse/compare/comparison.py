@@ -13,11 +13,13 @@ from moe_fuse.checking.sessions import RunError, Runner
 from moe_fuse.checking.signature import defaults_of, required_inputs
 from moe_fuse.choices import ChipType
 from moe_fuse.compare.blocks import BlockTally, Standard, Values, chosen
+from moe_fuse.compare.language import TextTally, scored
 from moe_fuse.compare.outputs import OutputTally
 from moe_fuse.compare.recording import Batch, Recording
-from moe_fuse.compare.results import BlockDiff, BlockErrors, OutputDiff
+from moe_fuse.compare.results import BlockDiff, BlockErrors, OutputDiff, TextFigures
 from moe_fuse.compare.switches import Switches
 from moe_fuse.errors import CheckError, MoeFuseError
+from moe_fuse.generating.interface import IDS, LOGITS
 from moe_fuse.graph import facts, walk
 from moe_fuse.report import Progress
 
@@ -68,6 +70,20 @@ class Comparison:
                 self._add_trial(runner, batch, *self._trials[batch.trial.name])
             else:
                 self._add(runner, batch)
+
+    def measure_text(self, runner: Runner, progress: Progress) -> TextFigures:
+        recording = self._recording
+        tally = TextTally(len(recording.blocks))
+        for done, batch in enumerate(recording.text_batches):
+            progress("Scoring the text", done, len(recording.text_batches))
+            # No switch is set, so any window's values will do for them.
+            actual = self._run(
+                runner, Batch(batch.feed, recording.batches[0].expected), dict.fromkeys(self._blocks, False)
+            )
+            seen = ((position, tap.original_ids, tap.ids) for position, tap in recording.taps.items())
+            choices = {position: (batch.expected[theirs], actual[ours]) for position, theirs, ours in seen if theirs}
+            tally.add(batch.feed[IDS], batch.expected[LOGITS], scored(actual[LOGITS]), choices)
+        return tally.figures()
 
     def passed(self) -> bool:
         measured = (block["measured"] for block in self.blocks() if block["measured"])
@@ -196,7 +212,7 @@ class Comparison:
 
 def _with_trials(ordinary: _Judged, hostile: Mapping[str, _Judged]) -> _Judged:
     """The ordinary batches' figures, with the largest error of all and the first fault."""
-    result = {**ordinary, "error": max(judged["error"] for judged in (ordinary, *hostile.values()))}
+    result = {**ordinary, "error": max([ordinary["error"], *(judged["error"] for judged in hostile.values())])}
     for name, judged in hostile.items():
         if result["passed"] and not judged["passed"]:
             result |= {key: value for key, value in judged.items() if key in ("passed", "problem", "suspect_expert")}

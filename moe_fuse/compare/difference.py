@@ -11,6 +11,7 @@ from typing import get_args
 from moe_fuse.checking.sessions import OnnxRuntime, Runner, has_fused_nodes
 from moe_fuse.checking.signature import check_same_interface
 from moe_fuse.choices import DEFAULT_SOC, Backend, ChipType, require_choice
+from moe_fuse.compare import language
 from moe_fuse.compare.comparison import Comparison
 from moe_fuse.compare.recording import GivenInputs, Recording
 from moe_fuse.compare.results import BlockDiff, Diff, ModelSize
@@ -32,13 +33,18 @@ def diff(
     tokens: int | None = None,
     soc: str = DEFAULT_SOC,
     dtype: ChipType | None = None,
+    text: StrPath | None = None,
     progress: Progress = silent,
 ) -> Diff:
     """Compares the two models token by token. A difference raises nothing: look at the result's `passed`.
 
     `inputs` is an .npz file or a mapping of arrays. Without it they are made up: `tokens` tokens, or by default enough
     to reach every expert and then hostile ones. `soc` and `dtype` describe the chip for the Ascend back ends.
+
+    `text` is a file whose first `tokens` tokens take the place of the inputs, for models with a tokenizer beside them.
     """
+    if text is not None and (inputs is not None or backend == "om"):
+        raise MoeFuseError("--text goes with neither --inputs nor --backend om; leave one out")
     _check_options(backend, tolerance, tokens, inputs, dtype)
     if backend == "om":
         from moe_fuse.ascend.backends import om_runner, pin_shapes
@@ -58,7 +64,10 @@ def diff(
 
         check_chip(soc)  # before the original's run, which may be long
     recording = Recording(source, target, on_cpu=backend != "ascend-sim")
-    recording.record(inputs, tokens, progress)
+    if text is None:
+        recording.record(inputs, tokens, progress)
+    else:
+        recording.record_text(language.windows(Path(text), tokens, source, target), progress)
     progress("Opening the fused model", 0, 0)
     comparison = Comparison(recording, tolerance, dtype)
     watched = with_switches(target, comparison)
@@ -78,14 +87,14 @@ def _judge(recording: Recording, comparison: Comparison, runner: Runner, size: M
     failed = (
         position for position, block in enumerate(blocks) if block["measured"] and not block["measured"]["passed"]
     )
-    return Diff(
+    result = Diff(
         format=FORMAT,
         passed=comparison.passed(),
         original=_size(recording.original),
         fused=size,
         reference=recording.runner_name,
         backend=runner.name,
-        inputs="made-up" if recording.made_up else "given",
+        inputs=recording.source,
         tokens=recording.tokens,
         trials=list(recording.trial_runs.values()),
         outputs=comparison.outputs(),
@@ -93,6 +102,9 @@ def _judge(recording: Recording, comparison: Comparison, runner: Runner, size: M
         first_departure=next(failed, None),
         notes=[*recording.notes, *comparison.notes(), *_blind_spots(blocks, size)],
     )
+    if recording.text_batches:
+        result["text"] = comparison.measure_text(runner, progress)
+    return result
 
 
 def open_pair(original: StrPath, fused: StrPath) -> tuple[ModelFile, ModelFile]:

@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from os import PathLike
@@ -19,13 +20,14 @@ from moe_fuse.checking.inputs import InputMaker
 from moe_fuse.checking.sessions import OnnxRuntime, RunError
 from moe_fuse.checking.signature import checked_feed, defaults_of
 from moe_fuse.checking.stepwise import Stepwise
-from moe_fuse.compare import switches, trials
+from moe_fuse.compare import language, switches, trials
 from moe_fuse.compare.blocks import chosen
 from moe_fuse.compare.results import TrialRun
 from moe_fuse.compare.taps import find_taps
 from moe_fuse.compare.trials import Trial
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.files import ModelFile
+from moe_fuse.generating.interface import LOGITS
 from moe_fuse.graph import walk
 from moe_fuse.operators.definitions import GroupedMatmul, operator_of
 from moe_fuse.report import BlockReport, Progress, recorded_blocks, recorded_consent
@@ -37,6 +39,7 @@ _BATCH_TOKENS = 64
 _GATHER_BYTES = 1 << 30  # what a batch may spend on copies of weight matrices
 _MOST_BATCHES = 16
 _BLIND_BATCHES = 4  # when the original does not show which experts were reached
+_WATCHED_WINDOWS = 2  # of a text, in which blocks and outputs are judged
 _FEWEST_TRIAL_TOKENS = 8  # a static export for fewer gets several batches
 # A crowd's tokens, by the bytes that the model stays under. Attention takes memory by their square.
 _CROWDS = {16 << 20: 4200, 256 << 20: 600, math.inf: 160}
@@ -62,17 +65,22 @@ class Recording:
         self.consent = recorded_consent(fused.proto if fused else onnx.ModelProto())
         self.has_lossy_dense = fused is not None and dense.is_lossy(fused.proto)
         self.taps = find_taps(graph, fused.proto.graph, self.blocks) if fused else {}
+        # An original that is itself fused shows its choices in its plans.
+        plans = {tap.output: tap.ids for tap in find_taps(graph, graph, recorded_blocks(original.proto)).values()}
+        for position, tap in self.taps.items():
+            self.taps[position] = dataclasses.replace(tap, original_ids=plans.get(tap.output, tap.original_ids))
         if not on_cpu:
             self.taps = {at: dataclasses.replace(tap, entries=(), gate=None) for at, tap in self.taps.items()}
         self.maker = InputMaker(original.proto, _hidden_size(fused.proto) if fused else 1)
         self.last_positions = attention.last_positions(graph)
         self.batches: list[Batch] = []
         self.trial_batches: list[Batch] = []
+        self.text_batches: list[Batch] = []  # with only the scored logits and the choices of experts
         self.trial_runs: dict[str, TrialRun] = {}
         self.gates: list[str] = []  # those that can be steered
         self.notes: list[str] = []
         self.runner_name = ""
-        self.made_up = True
+        self.source = "made-up"
 
     @property
     def tokens(self) -> int:
@@ -90,12 +98,8 @@ class Recording:
 
     def record(self, inputs: GivenInputs | None, tokens: int | None, progress: Progress) -> None:
         feed = None if inputs is None else checked_feed(self.original.proto.graph, inputs)
-        self.made_up = feed is None
-        progress("Opening the original", 0, 0)
-        reference = _Reference(self)
-        self.runner_name, self.gates = reference.session.name, list(reference.steering.experts)
-        self.notes += (f"{note}." for note in reference.session.notes)
-
+        self.source = "made-up" if feed is None else "given"
+        reference = self._open(progress)
         if feed is None:
             self.maker.settle(reference.accepts)
         failures = []
@@ -113,6 +117,25 @@ class Recording:
             )
         if self.on_cpu and tokens is None:
             self._record_trials(reference, feed, progress)
+
+    def record_text(self, feeds: Sequence[dict[str, Array]], progress: Progress) -> None:
+        """The original may be a fused model itself, which then runs on the kernels."""
+        self.source, reference = "text", self._open(progress, kernels=True)
+        for done, feed in enumerate(feeds):
+            progress("Running the original", done, len(feeds))
+            batch = reference.run(feed)
+            self.batches += [batch] if done < _WATCHED_WINDOWS else []
+            choices = {name: batch.expected[name] for tap in self.taps.values() if (name := tap.original_ids)}
+            self.text_batches.append(Batch(feed, choices | {LOGITS: _on_disk(language.scored(batch.expected[LOGITS]))}))
+        if self.on_cpu:
+            self._record_trials(reference, feeds[0], progress)
+
+    def _open(self, progress: Progress, kernels: bool = False) -> "_Reference":
+        progress("Opening the original", 0, 0)
+        reference = _Reference(self, kernels)
+        self.runner_name, self.gates = reference.session.name, list(reference.steering.experts)
+        self.notes += (f"{note}." for note in reference.session.notes)
+        return reference
 
     def _affordable(self, tokens: int) -> int:
         return min(tokens, max(1, _GATHER_BYTES // max(self.bytes_per_token, 1)))
@@ -185,7 +208,7 @@ class Recording:
 class _Reference:
     """The original, opened with its blocks' values among its outputs."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, kernels: bool) -> None:
         self._recording, proto = recording, deepcopy(recording.original.proto)
         inner = (name for tap in recording.taps.values() for name in tap.in_original)
         self._names = list(dict.fromkeys([*recording.outputs, *inner, *recording.last_positions.values()]))
@@ -195,7 +218,7 @@ class _Reference:
         self.steering = switches.Steering(proto, recording.taps.values())
         switches.expose(proto.graph, self._names)
         self._model = dataclasses.replace(recording.original, proto=proto)
-        self.session = OnnxRuntime(self._model, kernels=False)
+        self.session = OnnxRuntime(self._model, kernels=kernels)
 
     @functools.cached_property
     def _stepwise(self) -> Stepwise:
@@ -216,6 +239,13 @@ class _Reference:
         runner = self._stepwise if copied > _GATHER_BYTES else self.session
         results = runner.run(feed | self.steering.feed(pattern), self._names)
         return Batch(feed, dict(zip(self._names, results, strict=True)), trial)
+
+
+def _on_disk(array: Array) -> Array:
+    with tempfile.TemporaryFile() as file:
+        array.tofile(file)
+        file.flush()
+        return np.memmap(file, array.dtype, "r", shape=array.shape)
 
 
 def _hidden_size(fused: onnx.ModelProto) -> int:

@@ -55,6 +55,18 @@ class TrialRun(TypedDict):
     refused: NotRequired[str]  # why the original could not run it
 
 
+class TextFigures(TypedDict):
+    """Of the fused model as it runs, routing flips included."""
+
+    tokens: int  # those that were scored
+    original_perplexity: float
+    fused_perplexity: float
+    kl_mean: float  # the fused model's divergence from the original, in nats
+    kl_99: float  # its 99th percentile
+    top1_agreement: float
+    changed_routing: list[float | None]  # for each block, the share of its choices that the original did not make
+
+
 class ModelSize(Size):
     path: str
 
@@ -66,13 +78,14 @@ class Diff(TypedDict):
     fused: ModelSize
     reference: str  # what ran the original
     backend: str  # what ran the fused model
-    inputs: str
+    inputs: str  # "made-up", "given" or "text"
     tokens: int  # of the ordinary batches
     trials: list[TrialRun]
     outputs: list[OutputDiff]
     blocks: list[BlockDiff]
     first_departure: int | None  # a position in `blocks`
     notes: list[str]
+    text: NotRequired[TextFigures]
     kernel_counts: NotRequired[list["KernelCounts"]]  # of the Ascend emulator's last run
 
 

@@ -47,7 +47,7 @@ def _saturated(random: np.random.Generator, experts: int) -> Array:
     """Past where a sigmoid is 1. In some rows one logit also leaves nothing of the others' softmax."""
     logits = _random(random, experts) + 15 * _tied(random, experts)
     logits[::4, -1] = 200
-    return logits
+    return np.asarray(logits)
 
 
 def _around(centre: float, spread: float) -> Pattern:

@@ -5,7 +5,7 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from moe_fuse.compare.results import BlockErrors, Diff, OutputDiff
+    from moe_fuse.compare.results import BlockErrors, Diff, OutputDiff, TextFigures
     from moe_fuse.report import BlockReport
 
 _LISTED_OUTPUTS = 6  # a KV cache adds two outputs per layer
@@ -56,6 +56,19 @@ def explanation(result: "Diff") -> list[str]:
     compared = "output and block" if any(block["measured"] for block in result["blocks"]) else "output"
     is_lossy = any("worst_token_error" in output for output in result["outputs"])
     return [f"Every {compared} is within its tolerance{'' if is_lossy else ', token by token'}."]
+
+
+def text_figures(text: "TextFigures") -> dict[str, str]:
+    return {
+        "Perplexity": f"{text['original_perplexity']:.3f} \N{RIGHTWARDS ARROW} {text['fused_perplexity']:.3f}",
+        "KL divergence": f"{text['kl_mean']:.2g} on average, {text['kl_99']:.2g} at the 99th percentile",
+        "Equal top tokens": f"{percentage(text['top1_agreement'])} of {text['tokens']:,}",
+    }
+
+
+def changed_routing(result: "Diff", position: int) -> str | None:
+    share = result["text"]["changed_routing"][position]
+    return None if share is None else f"{share:.2%}"
 
 
 def percentage(share: float | None) -> str | None:

@@ -26,6 +26,7 @@ def html_report(result: Diff) -> str:
         thousands="{:,}".format,
         error="{:.1e}".format,
         file_name=lambda path: Path(path).name,
+        changed_routing=wording.changed_routing,
         percentage=wording.percentage,
         rounded_up=wording.rounded_up,
         structure=wording.structure,
@@ -34,6 +35,7 @@ def html_report(result: Diff) -> str:
     return environment.get_template("report.html").render(
         result=result,
         explanation=wording.explanation(result),
+        text=wording.text_figures(result["text"]) if "text" in result else {},
         outputs=wording.by_interest(result["outputs"]),
         counts=[count for block in measured.values() for count in block["tokens_per_expert"]],
         chart=charts.error_chart(measured) if measured else None,
