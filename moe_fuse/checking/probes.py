@@ -53,7 +53,7 @@ class Prober:
         """How many times experts are chosen: once for a token, or for a whole sequence or image."""
         for name, axis in self._cut.logits.items():
             return math.prod(slots[name].shape) // slots[name].shape[axis]
-        return math.prod(slots[self._cut.rows[0]].shape[:-1])
+        return max((math.prod(slots[name].shape[:-1]) for name in self._cut.rows or slots), default=1)
 
     def crowd(self, slots: Mapping[str, Slot]) -> Probe:
         return self._probe(slots, [Token(range(self._cut.top_k))] * self.tokens_in(slots))

@@ -56,7 +56,7 @@ def _distances(expected, actual):
 def _shaken(feed, turn, rounding):
     """Equal numbers stay equal, so an exact tie is never mistaken for a near one."""
     x = feed["x"].astype(np.float64)
-    return feed | {"x": (x * (1 + rounding * np.sin(x * 1e4 * turn + turn))).astype(feed["x"].dtype)}
+    return feed | {"x": (x * (1 + rounding * np.sin(x * 1e9 * turn + turn))).astype(feed["x"].dtype)}
 
 
 def disagreement(original, fused, feed, strict=False):
