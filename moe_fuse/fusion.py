@@ -1,6 +1,7 @@
 """The main job: find, read, rewrite, check and write."""
 
 from collections.abc import Iterator
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,6 +11,8 @@ import onnx
 
 from moe_fuse import remarks, report
 from moe_fuse.calibration.samples import SELF, read_samples, require_language_model
+from moe_fuse.checking import block as checking
+from moe_fuse.checking.subject import Verdict, Veto
 from moe_fuse.choices import Consent, DenseChoice, Ties, require_bfloat16_support, require_choice
 from moe_fuse.conversion import after_fusing
 from moe_fuse.conversion.plan import Data, Plan, settle
@@ -24,15 +27,13 @@ from moe_fuse.graph.names import free_prefixes
 from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import DOMAIN, Compute, WeightChoice
 from moe_fuse.operators.storage import Storage, check_choices
-from moe_fuse.passes.declined import Declined
-from moe_fuse.passes.description import Block, KeptRouter
+from moe_fuse.passes.description import Block
 from moe_fuse.passes.graph import Graph
-from moe_fuse.passes.read import Reader, Refusal, find_candidates
+from moe_fuse.passes.read import Refusal, read_blocks
 from moe_fuse.passes.rewrite import Precision, Replacement
 from moe_fuse.passes.splice import splice
-from moe_fuse.passes.tracing.evaluation import Constants
+from moe_fuse.passes.tracing.statics import Statics
 from moe_fuse.report import BlockReport, Progress, Report, Size, silent
-from moe_fuse.verify import Verdict, verify
 
 if TYPE_CHECKING:
     from onnx_graphsurgeon import Graph as SurgeonGraph
@@ -47,7 +48,7 @@ def inspect(model: StrPath, *, ties: Ties = "keep", freeze_inputs: bool = False,
     consent = _consent(ties, freeze_inputs)
     source = open_model(model)
     result = _begin(source, consent)
-    found = _read_blocks(_constants(source), consent, "Reading blocks", progress)
+    found = _read_blocks(Statics(Graph(source.proto), source.array), consent, "Reading blocks", progress)
     result["blocks"] = [_block_report(block) for block in found]
     return result
 
@@ -182,21 +183,23 @@ def _rewrite(
     earlier = [block for block in report.recorded_blocks(source.proto) if block["status"] != "declined"]
     if not result["already_fused"]:
         earlier = []  # of blocks that `convert` has turned into other operators
-    stored, constants = remarks.stored_weights(source.proto), _constants(source)
+    stored, graph = remarks.stored_weights(source.proto), Graph(source.proto)
     replacements: list[Replacement] = []
     prefixes = free_prefixes(source.proto, DOMAIN)
-    for found in _read_blocks(constants, consent, "Fusing blocks", progress):
+    for found in _read_blocks(Statics(graph, source.array), consent, "Fusing blocks", progress):
         entry = _block_report(found)
         result["blocks"].append(entry)
         if isinstance(found, Block):
-            replacement = Replacement(found, Builder(constants.graph.opset, next(prefixes)), writer, precision)
-            if _check(source, constants, replacement, writer, writer.path.parent, entry):
-                replacements.append(replacement)
-            else:
-                writer.discard(replacement.tensors)
-    if not replacements or (strict and len(replacements) < len(result["blocks"])):
+            parts = [Replacement(part, Builder(graph.opset, next(prefixes)), writer, precision) for part in found.parts]
+            try:
+                _complete(entry, found, parts, [_check(source, part, writer) for part in parts], graph)
+                replacements += parts
+            except Veto as veto:
+                entry["status"], entry["reason"] = "declined", str(veto)
+                writer.discard([tensor for part in parts for tensor in part.tensors])
+    if not replacements or (strict and any(block["status"] == "declined" for block in result["blocks"])):
         return False
-    splice(constants.graph, replacements)
+    splice(graph, replacements)
     if packed := pack_dense(source.proto, writer, dense, precision.compute, progress):
         result["dense"] = packed
     report.record(source.proto, earlier + result["blocks"], result)
@@ -205,66 +208,39 @@ def _rewrite(
     return True
 
 
-def _constants(source: ModelFile) -> Constants:
-    constants = Constants(Graph(source.proto), source.array)
-    constants.refuse_huge_expansions()
-    return constants
+def _read_blocks(statics: Statics, consent: Consent, stage: str, progress: Progress) -> Iterator[Block | Refusal]:
+    return read_blocks(statics, consent.lower_ties, partial(progress, stage))
 
 
-def _read_blocks(constants: Constants, consent: Consent, stage: str, progress: Progress) -> Iterator[Block | Refusal]:
-    reader, candidates = Reader(constants), find_candidates(constants.graph)
-    for done, candidate in enumerate(candidates):
-        progress(stage, done, len(candidates))
-        if found := reader.read(candidate):
-            yield found
-    progress(stage, len(candidates), len(candidates))
-
-
-def _verify(
-    source: ModelFile, constants: Constants, replacement: Replacement, writer: ModelWriter, folder: Path
-) -> Verdict:
+def _check(source: ModelFile, replacement: Replacement, writer: ModelWriter) -> Verdict:
+    """Rounding would hide a misreading, so a lossy replacement is checked together with an exact twin."""
+    cut, builder, folder = replacement.part.cut, replacement.builder, writer.path.parent
     if not replacement.lossy:
-        return verify(source, constants.graph, replacement, None, folder)
-    builder = Builder(constants.graph.opset, f"{replacement.builder.prefix}exact/")
-    twin = Replacement(replacement.block, builder, writer, Precision())
+        return checking.check(source, cut, replacement.candidate(), None, folder)
+    twin = Replacement(replacement.part, Builder(builder.opset, f"{builder.prefix}exact/"), writer, Precision())
     try:
-        return verify(source, constants.graph, twin, replacement, folder)
+        return checking.check(source, cut, twin.candidate(), replacement.candidate(), folder)
     finally:
         writer.discard(twin.tensors)
 
 
-def _check(
-    source: ModelFile,
-    constants: Constants,
-    replacement: Replacement,
-    writer: ModelWriter,
-    folder: Path,
-    entry: BlockReport,
-) -> bool:
-    """Completes the block's entry with the outcome."""
-    block = replacement.block
-    try:
-        verdict = _verify(source, constants, replacement, writer, folder)
-    except Declined as declined:
-        entry["status"], entry["reason"] = "declined", declined.reason
-        return False
-    entry["error"], entry["tolerance"] = verdict.error, verdict.tolerance
-    entry["weights"] = ", ".join(dict.fromkeys(map(_storage_name, replacement.storages)))
-    entry["lossy"] = replacement.lossy
-    if verdict.notes:
-        entry["notes"] = [*block.notes, *verdict.notes]
-    output = constants.graph.producers[block.output]
-    if output.scope == 0 and not any(
-        n and n.call for n in (output, block.gate, constants.graph.producers.get(block.tokens))
-    ):
-        ids = block.router.ids
+def _complete(
+    entry: BlockReport, block: Block, parts: list[Replacement], verdicts: list[Verdict], graph: Graph
+) -> None:
+    """Adds what the check found, and where `diff` can watch the block."""
+    entry["error"], entry["tolerance"] = max(v.error for v in verdicts), max(v.tolerance for v in verdicts)
+    entry["weights"] = ", ".join(dict.fromkeys(_storage_name(storage) for part in parts for storage in part.storages))
+    entry["lossy"] = any(part.lossy for part in parts)
+    if notes := [*dict.fromkeys([*block.notes, *(note for verdict in verdicts for note in verdict.notes)])]:
+        entry["notes"] = notes
+    tokens, output, ids = block.tokens, parts[-1].part.output, block.original_ids
+    if not graph.places[output].path:
         entry["tensors"] = {
-            "tokens": block.tokens,
-            "output": block.output,
-            "original_ids": (ids[0] if len(ids) == 1 else None) if isinstance(ids, tuple) else ids,
-            "router": replacement.router_node,
+            "tokens": tokens,
+            "output": output,
+            "original_ids": ids if ids and not graph.places[ids].path else None,
+            "router": parts[-1].router_node,
         }
-    return True
 
 
 def _storage_name(storage: Storage) -> str:
@@ -277,14 +253,9 @@ def _block_report(found: Block | Refusal) -> BlockReport:
             status="declined", node=found.node.label, experts=found.experts, top_k=found.top_k, reason=found.reason
         )
     entry = BlockReport(
-        status="fused",
-        node=found.gate.label,
-        experts=len(found.experts),
-        top_k=found.router.k,
-        description=found.summary(),
+        status="fused", node=found.gate.label, experts=found.experts, top_k=found.top_k, description=found.summary()
     )
-    if isinstance(found.router, KeptRouter):
-        why = found.router.why
+    if why := found.router_stays:
         entry["status"], entry["node"] = "experts-fused", (why.node or found.gate).label
         entry["reason"] = f"the router stays as it is: {why.reason}"
     if found.notes:

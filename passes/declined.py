@@ -1,6 +1,9 @@
-"""Why a block stays as it is."""
+"""Why a block, or a node of it, stays as it is."""
 
 from moe_fuse.passes.graph import Node
+
+# What NumPy and the rules raise on operands that onnxruntime would refuse too.
+INVALID_OPERANDS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 class Declined(Exception):
@@ -12,5 +15,5 @@ class Declined(Exception):
         self.node = node
 
 
-class OriginalFails(Declined):
-    """The original graph itself cannot run on a probe."""
+class Diagnosed(Declined):
+    """The cause is established, and says more than that a node is not understood."""

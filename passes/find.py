@@ -1,54 +1,197 @@
-"""Finds the places where an MoE block may start: a gate product whose result decides a selection."""
+"""Finds the seeds from which a block may grow: the nodes that choose, and ids that come from elsewhere."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from moe_fuse.operators.definitions import MoEDispatch, MoERouter, operator_of
 from moe_fuse.passes.graph import Graph, Node, Source
-from moe_fuse.passes.tracing import layout, products
-from moe_fuse.passes.tracing.choices import SELECTIONS
+from moe_fuse.passes.tracing import contrib, folding, layout, products
+from moe_fuse.passes.tracing.evaluation import Unknown
+from moe_fuse.passes.tracing.reductions import SELECTIONS
+from moe_fuse.passes.tracing.sizes import COMPARISONS, Size, product_of
+from moe_fuse.passes.tracing.statics import Statics
 
-_RESHAPES = frozenset({"Cast", "CastLike", "Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
-_LAYOUT = _RESHAPES | {"Transpose"}
-_MOVES = _LAYOUT | layout.MOVES.keys()
-_ROUTER_STARTS = SELECTIONS | {"LogSoftmax", "Sigmoid", "Softmax"}
-# Blocks built from these are found so that the report can say why they stay.
-_UNREAD_PRODUCTS = {"Conv", "MatMulInteger", "QLinearMatMul"} | {
+MOST_EXPERTS = 4096
+_CASTS = frozenset({"Cast", "CastLike"})
+_MOVES = _CASTS | layout.MOVES.keys()
+_WEIGHT_MOVES = _MOVES | {"DequantizeLinear", "GatherND", "com.microsoft.GatherBlockQuantized"}
+# Blocks built from the later ones are found so that the report can say why they stay.
+_PRODUCTS = (products.RULES.keys() | contrib.OPERATORS.keys() | {"MatMulInteger", "QLinearConv", "QLinearMatMul"}) | {
     f"com.microsoft.{op}" for op in ("DynamicQuantizeMatMul", "MatMulBnb4", "MatMulIntegerToFloat", "QGemm")
 }
-_REACH = 48  # nodes on one path; routers and experts are shallow however many experts there are
-_MOST_INPUTS = 8
 
 
 @dataclass(frozen=True)
-class Site:
-    gate: Node
-    selections: tuple[Node, ...]
-    logits: tuple[str, ...]  # the gate's output and each step that follows it alone, such as a bias
-    gate_inputs: tuple[str, ...]  # the gate's input and what it was reshaped from, farthest first
-    other_inputs: tuple[str, ...]  # what else the experts may read
-    has_experts: bool  # the choice meets a product with weights, so a failure to read it is worth reporting
+class Seed:
+    node: Node  # the one that chooses; or the first that uses the ids
+    outputs: tuple[str, ...]  # where the trace starts
+    readings: tuple[tuple[Size, int], ...]  # the numbers of tokens and of slots that the shapes allow
+    experts: int | None = None
+    is_given: bool = False  # the output is ids that are taken as they come
 
 
-def find_sites(graph: Graph) -> list[Site]:
-    by_gate: dict[Node, list[Node]] = {}
+def find_seeds(statics: Statics) -> list[Seed]:
+    """In the order of the graph. Of the choices in one router, such as of groups and then experts, only the last."""
+    graph = statics.graph
+    seeds = [seed for node in graph.nodes if (seed := _choosing(statics, node))]
+    routers = [(seed.node, seed.experts or 0) for seed in seeds]
+    routers += (
+        (n, n.attributes.get("experts", 0)) for n in graph.nodes if operator_of(n.proto) in (MoERouter, MoEDispatch)
+    )
+    inner = {earlier for node, experts in routers for earlier in _router_nodes(statics, node, experts)}
+    seeds = [seed for seed in seeds if seed.node not in inner]
+    return sorted([*seeds, *_given_ids(statics)], key=lambda seed: seed.node.index)
+
+
+def is_product(node: Node) -> bool:
+    return node.op in _PRODUCTS or operator_of(node.proto) is not None
+
+
+def is_routing_step(statics: Statics, node: Node, experts: int) -> bool:
+    """Whether a node before the choice works on the logits, and so belongs to the router."""
+    outlines = [statics.outline(name) for name in (node.outputs[0], *_data(statics.graph, node))]
+    widths = (size for outline in outlines if outline for size in outline.shape[-1:])
+    return all(outlines) and not is_product(node) and all(not isinstance(w, int) or w <= experts for w in widths)
+
+
+def feeding(graph: Graph, seeds: list[Seed]) -> dict[Node, int]:
+    """For each node, a bit for each seed that depends on it."""
+    bits = dict.fromkeys(graph.nodes, 0)
+    for number, seed in enumerate(seeds):
+        for node in _before(graph, seed.outputs if seed.is_given else seed.node.reads):
+            bits[node] |= 1 << number
+    for node in reversed(graph.nodes):
+        for earlier in _before(graph, node.reads) if bits[node] else ():
+            bits[earlier] |= bits[node]
+    return bits
+
+
+def gate_of(graph: Graph, seed: Seed) -> Node | None:
+    """The product with weights that gives the keys."""
+    start = _before(graph, seed.node.inputs[1:2] if seed.node.op in contrib.OPERATORS else seed.node.inputs[:1])
+    upstream = _walk(start, lambda node: [] if is_product(node) else _before(graph, _data(graph, node)))
+    gate = None if seed.is_given else next(filter(is_product, upstream), None)
+    return gate if gate and _has_weights(graph, gate) else None
+
+
+def has_experts(statics: Statics, seed: Seed, feeds_seed: Callable[[Node], bool]) -> bool:
+    """Whether a gate's choice leads to weights, or meets what they gave. A failure is then worth reporting."""
+    graph = statics.graph
+    if seed.node.op in contrib.OPERATORS:
+        return True
+    if gate_of(graph, seed) is None:
+        return False
+    met: list[Node] = []
+    for node in _walk([seed.node], lambda node: [] if is_product(node) else _after(graph, node)):
+        if _has_weights(graph, node) or _gathers_matrices(statics, node):
+            return True
+        met += (other for other in _before(graph, _data(graph, node)) if not feeds_seed(other))
+    upstream = _walk(met, lambda node: (n for n in _before(graph, _data(graph, node)) if not feeds_seed(n)))
+    return any(_has_weights(graph, node) for node in upstream)
+
+
+def _choosing(statics: Statics, node: Node) -> Seed | None:
+    graph = statics.graph
+    is_contrib = node.op in contrib.OPERATORS and len(node.inputs) > 1
+    if not is_contrib and not (node.op in SELECTIONS or _is_compared_maximum(graph, node)):
+        return None
+    keys, best = statics.outline(node.inputs[is_contrib]), statics.outline(node.outputs[0])
+    outputs = tuple(filter(None, node.outputs))
+    if is_contrib:
+        rows = statics.outline(node.inputs[0])
+        return Seed(node, outputs, ((product_of(rows.shape[:-1]), node.attributes.get("k", 1)),) if rows else ())
+    origin = graph.producers.get(_origin(graph, node.inputs[0], _MOVES))
+    holds_ids = (keys and not folding.is_float(keys.dtype)) or (origin and origin.op in SELECTIONS)
+    if graph.source(node.inputs[0]) is not Source.DATA or (
+        holds_ids and node.op == "TopK" and keys and keys.shape == (best or keys).shape
+    ):
+        return None
+    axis = node.attributes.get("axis", 0 if node.op in ("ArgMax", "ArgMin") else -1)
+    if not keys or not best or not -len(keys.shape) <= axis < len(keys.shape):
+        return Seed(node, outputs, ())
+    experts, count = keys.shape[axis], best.shape[axis] if node.op == "TopK" else 1
+    if not isinstance(experts, int) or not isinstance(count, int):
+        return Seed(node, outputs, ())
+    tokens = product_of(size for number, size in enumerate(keys.shape) if number != axis % len(keys.shape))
+    return Seed(node, outputs, ((tokens, count),) * (experts <= MOST_EXPERTS), experts) if experts > 1 else None
+
+
+def _is_compared_maximum(graph: Graph, node: Node) -> bool:
+    """`scores == max(scores)` chooses too."""
+    readers = graph.consumers[node.outputs[0]] if node.op == "ReduceMax" else ()
+    return any(reader.op in COMPARISONS and node.inputs[0] in reader.inputs for reader in readers)
+
+
+def _router_nodes(statics: Statics, last: Node, experts: int) -> Iterator[Node]:
+    graph = statics.graph
+    if last.op in contrib.OPERATORS and (logits := statics.outline(last.inputs[1])) and logits.shape:
+        experts = logits.shape[-1] if isinstance(logits.shape[-1], int) else 0
+
+    def steps(names: Iterable[str]) -> list[Node]:
+        return [node for node in _before(graph, names) if is_routing_step(statics, node, experts)]
+
+    start = last.inputs[1:2] if last.op in contrib.OPERATORS else last.inputs[:1]
+    return _walk(steps(start), lambda node: steps(_data(graph, node)))
+
+
+def _given_ids(statics: Statics) -> Iterator[Seed]:
+    graph, seen = statics.graph, set()
     for node in graph.nodes:
-        if node.op in SELECTIONS and graph.source(node.inputs[0]) is Source.DATA and (gate := _gate_of(graph, node)):
-            by_gate.setdefault(gate, []).append(node)
-    sites = (_site(graph, gate, selections) for gate, selections in by_gate.items())
-    return [site for site in sites if site]
+        name = _id_operand(statics, node)
+        if name is None or graph.source(name) is not Source.DATA:
+            continue
+        root = name
+        while (step := graph.producers.get(root)) and step.op in _MOVES and _data(graph, step) == [step.inputs[0]]:
+            root = step.inputs[0]
+        outline = statics.outline(root)
+        if root in seen or outline is None or not outline.shape or outline.dtype not in folding.INDEX_TYPES:
+            continue
+        seen.add(root)
+        if not step or step.op not in (*SELECTIONS, "NonZero"):
+            *leading, last = outline.shape
+            with_slots = [(product_of(leading), last)] if leading and isinstance(last, int) and last <= 64 else []
+            yield Seed(node, (root,), (*with_slots, (product_of(outline.shape), 1)), is_given=True)
+
+
+def _id_operand(statics: Statics, node: Node) -> str | None:
+    """The input that may hold experts' ids."""
+    graph = statics.graph
+    if node.op in ("Gather", "GatherND", "com.microsoft.GatherBlockQuantized") and len(node.inputs) > 1:
+        table = statics.outline(node.inputs[0])
+        is_reshaped = any(reader.op == "Reshape" for reader in graph.consumers[node.outputs[0]])
+        holds_matrices = table and table.dtype not in folding.INDEX_TYPES and len(table.shape) > 2 - is_reshaped
+        return node.inputs[1] if holds_matrices and graph.source(node.inputs[0]) is Source.CONSTANTS else None
+    if node.op == "Equal" and len(data := _data(graph, node)) == 1:
+        return data[0]
+    position = {"GroupedMatMul": 2, "OneHot": 0}.get(node.op, len(node.inputs))
+    return next(iter(node.inputs[position:]), None)
+
+
+def known_range(statics: Statics, name: str) -> int | None:
+    """How many values given ids can have, where they come from a constant table or a remainder."""
+    node = statics.graph.producers.get(name)
+    is_remainder = bool(node and node.op == "Mod" and not node.attributes.get("fmod"))
+    if node is None or not (is_remainder or node.op in ("Gather", "GatherND", "GatherElements")):
+        return None
+    constant = statics[node.inputs[is_remainder]]
+    if isinstance(constant, Unknown) or constant.dtype not in folding.INDEX_TYPES:
+        return None
+    values = folding.elements(constant)
+    count = int(values.max()) + (not is_remainder)
+    return count if values.min() >= is_remainder and 1 < count <= MOST_EXPERTS else None
 
 
 def _walk(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
-    """Breadth first, within reach."""
-    depths = dict.fromkeys(start, 0)
-    queue = deque(depths)
+    """Breadth first."""
+    queue = deque(dict.fromkeys(start))
+    seen = set(queue)
     while queue:
         node = queue.popleft()
         yield node
-        for other in step(node) if depths[node] < _REACH else ():
-            if other not in depths:
-                depths[other] = depths[node] + 1
+        for other in step(node):
+            if other not in seen:
+                seen.add(other)
                 queue.append(other)
 
 
@@ -64,80 +207,25 @@ def _after(graph: Graph, node: Node) -> list[Node]:
     return [consumer for name in node.outputs if name for consumer in graph.data_consumers(name)]
 
 
-def _is_product(node: Node) -> bool:
-    return node.op in products.OPERATORS or node.op in _UNREAD_PRODUCTS
-
-
 def _has_weights(graph: Graph, node: Node) -> bool:
-    """A product of data with a constant, or with slices of one."""
-    return _is_product(node) and any(
-        graph.source(_origins(graph, n, _MOVES)[0]) is Source.CONSTANTS for n in node.reads
-    )
+    """A product with a constant, or with matrices that are gathered from a constant or an input."""
+
+    def holds_weights(name: str) -> bool:
+        origin = _origin(graph, name, _WEIGHT_MOVES)
+        is_gathered = any(reader.op == "Gather" for reader in graph.consumers[origin]) and name == node.inputs[-1]
+        return graph.source(origin) is Source.CONSTANTS or (origin not in graph.producers and is_gathered)
+
+    return node.op in _PRODUCTS and any(map(holds_weights, node.reads))
 
 
-def _origins(graph: Graph, name: str, through: Iterable[str]) -> list[str]:
-    """The values that `name` was rearranged from, farthest first."""
-    chain = [name]
-    while (node := graph.producers.get(chain[-1])) and node.op in through:
-        chain.append(node.inputs[0])
-    return chain[::-1]
+def _gathers_matrices(statics: Statics, node: Node) -> bool:
+    is_constant = node.op in ("Gather", "GatherND") and statics.graph.source(node.inputs[0]) is Source.CONSTANTS
+    table = statics.outline(node.inputs[0]) if is_constant else None
+    return table is not None and len(table.shape) > 2
 
 
-def _gate_of(graph: Graph, selection: Node) -> Node | None:
-    upstream = _walk([selection], lambda node: [] if _is_product(node) else _before(graph, _data(graph, node)))
-    gate = next(filter(_is_product, upstream), None)
-    return gate if gate and _data(graph, gate) and _has_weights(graph, gate) else None
-
-
-def _only_reported(graph: Graph, node: Node) -> bool:
-    """Whether the node merely carries its input to an output of the model."""
-    return all(other.op in _LAYOUT or other.op == "Concat" for other in _walk([node], lambda n: _after(graph, n)))
-
-
-def _logits(graph: Graph, gate: Node) -> list[str]:
-    chain = [gate.outputs[0]]
-    while True:
-        readers = [node for node in graph.data_consumers(chain[-1]) if not _only_reported(graph, node)]
-        if len(readers) != 1 or readers[0].op in _ROUTER_STARTS or len(readers[0].outputs) != 1:
-            return chain
-        chain.append(readers[0].outputs[0])
-
-
-def _site(graph: Graph, gate: Node, selections: list[Node]) -> Site | None:
-    # Follow the choice to the nodes where it first meets data that does not come from the gate.
-    routed = set(gate.outputs)
-    for node in graph.ancestors((name for s in selections for name in s.outputs), lambda n: _since(graph, gate, n)):
-        routed.update(node.outputs)
-    met: dict[str, Node] = {}
-    region = sorted(
-        _walk([gate], lambda n: [] if _is_product(n) and n is not gate else _after(graph, n)), key=lambda n: n.index
-    )
-    for node in region:
-        data = _data(graph, node)
-        if routed.isdisjoint(data) or node.outputs[0] in routed:
-            continue
-        if others := [name for name in data if name not in routed]:
-            met.update(dict.fromkeys(others, node))
-        else:
-            routed.update(node.outputs)
-    if not met:
-        return None
-
-    gate_input = _data(graph, gate)[0]
-    start = graph.position(_origins(graph, gate_input, _LAYOUT)[0])
-    upstream = _walk(_before(graph, met), lambda n: _before(graph, _data(graph, n)) if n.index > start else [])
-    dense = [node for node in upstream if node.index > start and _has_weights(graph, node)]
-    others = [*met, *(name for node in dense for name in _data(graph, node))]
-    origins = [_origins(graph, gate_input, _LAYOUT)[0], *(_origins(graph, name, _MOVES)[0] for name in others)]
-    return Site(
-        gate,
-        tuple(selections),
-        tuple(_logits(graph, gate)),
-        tuple(_origins(graph, gate_input, _RESHAPES)),
-        tuple(dict.fromkeys(origins))[:_MOST_INPUTS],
-        bool(dense) or any(_has_weights(graph, node) for node in region if node is not gate),
-    )
-
-
-def _since(graph: Graph, gate: Node, node: Node) -> list[str]:
-    return [name for name in _data(graph, node) if graph.position(name) > gate.index]
+def _origin(graph: Graph, name: str, through: Iterable[str]) -> str:
+    """The value that `name` was rearranged from."""
+    while (node := graph.producers.get(name)) and node.op in through and node.inputs:
+        name = node.inputs[0]
+    return name

@@ -1,75 +1,67 @@
 """Looks inside calls of model-local functions, where some exporters put a block or its parts."""
 
-import itertools
-from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import onnx
-import onnx.inliner
 
-from moe_fuse.errors import MoeFuseError
+from moe_fuse.graph import walk
+from moe_fuse.graph.facts import opset_of
+from moe_fuse.graph.names import rename_values
 from moe_fuse.operators.definitions import DOMAIN
 
 
-def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH]
+@dataclass(frozen=True)
+class Expansion:
+    """The nodes that one call stands for. They keep their positions in the function."""
+
+    nodes: list[onnx.NodeProto]
+    local_names: dict[str, str]  # what the function calls each value that got a new name
 
 
-def all_nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for inner in subgraphs(node):
-            yield from all_nodes(inner)
+def expandable_functions(model: onnx.ModelProto) -> dict[tuple[str, str, str], onnx.FunctionProto]:
+    """Those whose nodes mean the same in the model's own opset."""
+    opset = opset_of(model)
+
+    def fits(function: onnx.FunctionProto) -> bool:
+        own = next((entry.version for entry in function.opset_import if entry.domain in walk.STANDARD_DOMAINS), opset)
+        standard = {node.op_type for node in walk.nodes(function) if node.domain in walk.STANDARD_DOMAINS}
+        return own == opset or all(_version_of(op, own) == _version_of(op, opset) for op in standard)
+
+    return {walk.function_key(f): f for f in model.functions if f.domain != DOMAIN and fits(f)}
 
 
-def rename_values(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
-    for group in (graph.input, graph.output, graph.value_info, graph.initializer):
-        for value in group:
-            value.name = names.get(value.name, value.name)
-    for node in graph.node:
-        node.input[:] = [names.get(name, name) for name in node.input]
-        node.output[:] = [names.get(name, name) for name in node.output]
-        for inner in subgraphs(node):
-            rename_values(inner, names)
+def expand(call: onnx.NodeProto, function: onnx.FunctionProto, prefix: str) -> Expansion:
+    """One level only: calls in the function stay calls."""
+    body = onnx.GraphProto(node=function.node)
+    given = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}
+    for node in walk.nodes(body):
+        _bind_attributes(node, given)
+        node.name = prefix + (node.name or node.op_type)
+
+    names = {name: prefix + name for node in walk.nodes(body) for name in node.output if name}
+    names |= dict.fromkeys(function.input, "") | dict(zip(function.input, call.input, strict=False))
+    passed_on = []
+    for inner, outer in zip(function.output, call.output, strict=False):
+        if outer and names.get(inner) == prefix + inner:
+            names[inner] = outer
+        elif outer:
+            passed_on.append((inner, outer))
+    rename_values(body, names)
+    body.node.extend(onnx.helper.make_node("Identity", [names.get(inner, inner)], [o]) for inner, o in passed_on)
+    return Expansion(list(body.node), {new: old for old, new in names.items() if old not in function.input})
 
 
-def _key(node: onnx.NodeProto) -> tuple[str, str, str]:
-    return node.domain, node.op_type, node.overload
+def _bind_attributes(node: onnx.NodeProto, given: dict[str, onnx.AttributeProto]) -> None:
+    """A reference to an attribute with neither a value nor a default leaves the node at its own default."""
+    for position in reversed(range(len(node.attribute))):
+        attribute = node.attribute[position]
+        if attribute.ref_attr_name in given:
+            name = attribute.name
+            attribute.CopyFrom(given[attribute.ref_attr_name])
+            attribute.name = name
+        elif attribute.ref_attr_name:
+            del node.attribute[position]
 
 
-def called_functions(model: onnx.ModelProto, graph: onnx.GraphProto) -> list[onnx.FunctionProto]:
-    """The model's functions that `graph` calls, directly or through others."""
-    unused = {(function.domain, function.name, function.overload): function for function in model.functions}
-    called: list[onnx.FunctionProto] = []
-    pending: list[onnx.GraphProto | onnx.FunctionProto] = [graph]
-    while pending and unused:
-        for node in all_nodes(pending.pop()):
-            if function := unused.pop(_key(node), None):
-                called.append(function)
-                pending.append(function)
-    return called
-
-
-class Expander:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._model = model
-        self._keys = {(f.domain, f.name, f.overload) for f in model.functions if f.domain != DOMAIN}
-        self._numbers = itertools.count()
-
-    def expand(self, call: onnx.NodeProto, taken: set[str]) -> list[onnx.NodeProto] | None:
-        """The nodes that a call stands for, or None for any other node. Adds their new names to `taken`."""
-        if _key(call) not in self._keys:
-            return None
-        graph = onnx.GraphProto(node=[call])
-        alone = onnx.ModelProto(ir_version=self._model.ir_version, opset_import=self._model.opset_import, graph=graph)
-        alone.functions.extend(f for f in called_functions(self._model, graph) if f.domain != DOMAIN)
-        try:
-            graph = onnx.inliner.inline_local_functions(alone).graph
-        except (RuntimeError, onnx.checker.ValidationError) as error:
-            raise MoeFuseError(f"function {call.op_type!r} is malformed ({error}); export the model again") from error
-        prefix = f"{call.name or call.op_type}_{next(self._numbers)}/"
-        inner = {name for node in graph.node for name in node.output} - {"", *call.output}
-        rename_values(graph, {name: prefix + name for name in inner})
-        taken.update(prefix + name for name in inner)
-        for node in graph.node:
-            node.name = prefix + (node.name or node.op_type)
-        return list(graph.node)
+def _version_of(op: str, opset: int) -> int | None:
+    return onnx.defs.get_schema(op, opset).since_version if onnx.defs.has(op, opset) else None

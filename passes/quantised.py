@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from moe_fuse.arrays import FLOAT32, Array, Shape
 from moe_fuse.operators.storage import Matrix, Quantised
@@ -27,7 +26,7 @@ def dequantize_linear(node: Node, codes: Any, scales: Any, zero_points: Any = No
     def spread(values: Lazy) -> Lazy:
         if values.size == 1:
             return values.reshape(())
-        axis = normalize_axis_index(node.attributes.get("axis", 1), codes.ndim)
+        axis = range(codes.ndim)[node.attributes.get("axis", 1)]
         if block_size := node.attributes.get("block_size"):
             return _per_element(values, axis, codes.shape[axis], block_size)
         return values.reshape((values.size,) + (1,) * (codes.ndim - axis - 1))
@@ -43,6 +42,8 @@ def _field(packed: Array, shift: Array, mask: Array) -> Array:
 def _unpacked(packed: Lazy, rows: Shape, count: int, bits: int) -> Lazy:
     """The first `count` codes of each row, low bits first."""
     packed = packed.reshape((*rows, packed.size // math.prod(rows)))
+    if packed.shape[-1] * 8 < count * bits:
+        raise ValueError(f"{packed.shape[-1]} bytes cannot hold {count} codes of {bits} bits")
     if bits == 8:
         return packed.narrow(len(rows), range(count))
     shifts = (np.arange(count) * bits % 8).astype(_UINT8)
@@ -70,6 +71,26 @@ def packed_matrices(shape: Shape, bits: int, block_size: int, codes: Any, scales
     return mapped(dequantise, scales.dtype, _unpacked(lazy(codes), rows, length, bits), spread, zeros)
 
 
+def gathered_blocks(node: Node, codes: Any, scales: Any, zero_points: Any = None) -> Lazy:
+    """The whole table from which a GatherBlockQuantized picks."""
+    get = node.attributes.get
+    axis, block_size = range(codes.ndim)[get("quantize_axis", 1)], get("block_size", 128)
+    if codes.dtype == _UINT8:
+        if axis != codes.ndim - 1:
+            raise Declined("packs its codes along another axis than it quantises")
+        bits = get("bits", 4)
+        shape = (*codes.shape[:-1], codes.shape[-1] * 8 // bits)
+        return packed_matrices(shape, bits, block_size, codes, scales, zero_points)
+    if codes.dtype.name not in ("int4", "uint4"):
+        raise Declined(f"has codes of type {codes.dtype}")
+
+    def spread(blocks: Any) -> Lazy:
+        return _per_element(lazy(blocks), axis, codes.shape[axis], block_size)
+
+    zeros = np.zeros((), codes.dtype) if zero_points is None else spread(zero_points)
+    return mapped(dequantise, scales.dtype, codes, spread(scales), zeros)
+
+
 class MatrixReader:
     """Reads each expert's [N,K] matrix: still quantised if all of them are so, in blocks along K."""
 
@@ -77,6 +98,7 @@ class MatrixReader:
         self._matrices = matrices
         self._bits = self._block_size = 0
         self._symmetric = True
+        centres = set()
         for matrix in matrices:
             parts = _parts(matrix)
             if parts is None:
@@ -86,7 +108,9 @@ class MatrixReader:
             changes = (scales[:, 1:] != scales[:, :-1]).any(0) | (zeros[:, 1:] != zeros[:, :-1]).any(0)
             self._block_size = math.gcd(self._block_size, *(np.flatnonzero(changes) + 1).tolist())
             self._bits = max(self._bits, 4 if max(codes.max(), zeros.max()) < 16 else 8)
-            self._symmetric &= bool((zeros == 2 ** (self._bits - 1)).all())
+            centres |= {int(zeros.min()), int(zeros.max())}
+        # Only now is the width known that all experts are stored in, and with it the zero point that is implied.
+        self._symmetric = centres == {2 ** (self._bits - 1)}
         self._block_size = self._block_size or matrices[0].shape[1]
 
     def __call__(self, expert: int) -> Matrix:

@@ -1,28 +1,27 @@
 """Explains each block of a model as one description, or says why it cannot."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from moe_fuse.arrays import FLOAT_TYPES
 from moe_fuse.operators.bodies import OLDEST_OPSET
-from moe_fuse.passes.declined import Declined, OriginalFails
+from moe_fuse.passes import find
+from moe_fuse.passes.declined import INVALID_OPERANDS, Declined, Diagnosed
 from moe_fuse.passes.description import Block
-from moe_fuse.passes.find import Site, find_sites
-from moe_fuse.passes.graph import Graph, Node, Source
-from moe_fuse.passes.reading import contrib
+from moe_fuse.passes.find import Seed
+from moe_fuse.passes.graph import Graph, Node
 from moe_fuse.passes.reading.describe import describe
-from moe_fuse.passes.reading.probes import Context, Tokens
-from moe_fuse.passes.reading.survey import NotRouter, Survey
-from moe_fuse.passes.tracing.evaluation import INVALID_OPERANDS, Constants, is_float
-from moe_fuse.passes.tracing.shapes import Derived, Outline
+from moe_fuse.passes.reading.sums import ranked
+from moe_fuse.passes.reading.surroundings import Surroundings
+from moe_fuse.passes.tracing import contrib, layout, merging
+from moe_fuse.passes.tracing.context import Context
+from moe_fuse.passes.tracing.reductions import RANKS_TOKENS
+from moe_fuse.passes.tracing.statics import Statics
+from moe_fuse.passes.tracing.trace import Outcome, Trace
+from moe_fuse.passes.tracing.traced import Kind
 
 UNFORESEEN = "moe-fuse could not read this block"
-_FROZEN = (
-    "the original cannot run on an input that reaches every expert ({}), so a size was frozen while tracing; "
-    "export again with transformers 5 (`moe-fuse export`) or torch.onnx.export(dynamo=True)"
-)
 
 
 @dataclass(frozen=True)
@@ -35,87 +34,160 @@ class Refusal:
     top_k: int | None = None
 
 
-def find_candidates(graph: Graph) -> list[Site | Node]:
-    """In the order of the graph."""
-    candidates: list[Site | Node] = [
-        *find_sites(graph),
-        *(node for node in graph.nodes if node.op in contrib.OPERATORS),
-    ]
-    return sorted(candidates, key=lambda found: (found if isinstance(found, Node) else found.gate).index)
+def read_blocks(statics: Statics, lower_ties: bool, progress: Callable[[int, int], None]) -> Iterator[Block | Refusal]:
+    """In the order of the graph. `progress` gets the seeds done and the seeds in all."""
+    reader, if_frozen = _Reader(statics, lower_ties), _fusable_if_frozen(statics, lower_ties)
+    for done, seed in enumerate(reader.seeds):
+        progress(done, len(reader.seeds))
+        found, instead = reader.read(seed), if_frozen.pop(seed.node.index, None)
+        yield from found if instead is None or any(isinstance(block, Block) for block in found) else instead
+    yield from (refusal for refusals in if_frozen.values() for refusal in refusals)
+    progress(len(reader.seeds), len(reader.seeds))
 
 
-class Reader:
-    def __init__(self, constants: Constants) -> None:
-        self._context = Context(constants)
-        self._graph = constants.graph
+def _fusable_if_frozen(statics: Statics, lower_ties: bool) -> dict[int, list[Refusal]]:
+    """The blocks that could be fused if no caller could override an initializer, by the position of their seed."""
+    graph = statics.graph
+    if not graph.overridable:
+        return {}
+    reader = _Reader(Statics(Graph(graph.model, freeze_inputs=True), statics.read_tensor), lower_ties)
+    some = "all the model's weights" if graph.overridable == graph.initializers.keys() else "values that it needs"
+    reason = (
+        f"{some} are also listed as inputs, as `keep_initializers_as_inputs` does, so a caller may replace them; "
+        "`--freeze-inputs` makes them constants"
+    )
+    blocks = {seed.node.index: [b for b in reader.read(seed) if isinstance(b, Block)] for seed in reader.seeds}
+    return {
+        index: [Refusal(block.gate, reason, block.experts, block.top_k) for block in found]
+        for index, found in blocks.items()
+        if found
+    }
 
-    def read(self, candidate: Site | Node) -> Block | Refusal | None:
-        """None where the candidate proves to be no MoE. Call it in the order of the graph."""
+
+class _Reader:
+    def __init__(self, statics: Statics, lower_ties: bool) -> None:
+        self._statics, self._graph, self._lower_ties = statics, statics.graph, lower_ties
+        self.seeds = find.find_seeds(statics)
+        self._feeding = find.feeding(self._graph, self.seeds)
+        self._fused: set[str] = set()  # the outputs of the blocks so far
+        self._explained: set[str] = set()  # values whose every use an earlier trace has followed
+
+    def read(self, seed: Seed) -> list[Block | Refusal]:
+        """Nothing where the seed proves to be no MoE. Call it in the order of `seeds`."""
+        if seed.is_given and seed.outputs[0] in self._explained:
+            return []
         try:
             with np.errstate(all="ignore"):
-                found = self._read_operator(candidate) if isinstance(candidate, Node) else self._read_site(candidate)
+                return self._read(seed)
         except INVALID_OPERANDS as error:  # one odd block must not cost the user the others
-            node = candidate if isinstance(candidate, Node) else candidate.gate
-            return Refusal(node, f"{UNFORESEEN} ({error!r}); please report it")
-        if not isinstance(found, Block):
+            return [Refusal(seed.node, f"{UNFORESEEN} ({error!r}); please report it")]
+
+    def _read(self, seed: Seed) -> list[Block | Refusal]:
+        traces, found = [], []
+        for tokens, slots in seed.readings if self._graph.opset >= OLDEST_OPSET else ():
+            trace = self._trace(seed, Context(tokens, slots, self._graph.opset, self._lower_ties))
+            traces.append(trace)
+            outcomes = list(self._blocks(seed, trace))
+            if any(isinstance(block, Block) for block in outcomes):
+                return outcomes
+            found = found or outcomes
+        if found or not find.has_experts(self._statics, seed, lambda node: self._feeds(node, seed)):
             return found
-        if reason := self._unsupported(found):
-            return Refusal(found.gate, reason, len(found.experts), found.router.k)
-        self._context.derived[found.output] = Derived(found.tokens, found.output_shape, found.output_type)
-        return found
+        return [self._refusal(seed, self._cause(seed, traces))]
 
-    def _unsupported(self, block: Block) -> str | None:
-        if self._graph.opset < OLDEST_OPSET:
-            return f"the model has opset {self._graph.opset}; export it again with opset {OLDEST_OPSET} or later"
-        if block.dtype not in FLOAT_TYPES:
-            return f"the experts compute in {block.dtype}; float32, float16 and bfloat16 are supported"
-        return "its sum is entangled with that of another block" if block.output in self._context.derived else None
+    def _feeds(self, node: Node, seed: Seed) -> bool:
+        return bool(self._feeding[node] >> self.seeds.index(seed) & 1)
 
-    def _read_operator(self, node: Node) -> Block | Refusal:
-        try:
-            return contrib.read_contrib(node, self._context)
-        except Declined as declined:
-            return Refusal(node, declined.reason, None, node.attributes.get("k", 1))
+    def _trace(self, seed: Seed, context: Context) -> Trace:
+        bit, statics = 1 << self.seeds.index(seed), self._statics
 
-    def _read_site(self, site: Site) -> Block | Refusal | None:
-        refusals = []
-        for tokens in self._inputs_to_try(site):
-            survey = Survey(site, self._context, tokens)
+        def is_outside(node: Node) -> bool:
+            """What the choice depends on is taken as it is, but for the router's own steps and reshapes of rows."""
+            if not self._feeding[node] & bit:
+                return False
+            if node.op in layout.RESHAPES:
+                before, after = (statics.outline(names[0]) for names in (node.inputs, node.outputs))
+                if before and after and before.shape[-1:] == after.shape[-1:]:
+                    return False
+            return not (seed.experts and find.is_routing_step(statics, node, seed.experts))
+
+        start = self._graph.position(seed.outputs[0])
+        trace = Trace(statics, context, start, is_outside, self._fused)
+        if seed.is_given:
+            trace.follow_ids(seed.outputs[0], find.known_range(statics, seed.outputs[0]))
+        else:
+            trace.follow_choice(seed.node)
+            self._explained |= trace.values.keys() - trace.leaves
+        return trace
+
+    def _blocks(self, seed: Seed, trace: Trace) -> Iterator[Block | Refusal]:
+        """The best outcomes that share no product. Results for each slot belong to the sum that follows them."""
+        taken, chosen = 0, []
+        for outcome in ranked(trace.outcomes):
+            if not outcome.products & taken and _is_mixture(outcome):
+                taken |= outcome.products
+                chosen.append(outcome)
+        chosen += (o for o in trace.outcomes if o.is_whole and not o.products & taken)
+        gate = find.gate_of(self._graph, seed) if seed.node.op not in contrib.OPERATORS else None
+        unsummed: Block | None = None
+        for outcome in sorted(chosen, key=lambda outcome: self._graph.position(outcome.name)):
             try:
-                survey.conduct()
-                return describe(survey)
-            except NotRouter:
-                return None
+                block = describe(Surroundings(trace, seed.node, self._fused), outcome, gate or seed.node)
             except Declined as declined:
-                reason = _FROZEN.format(declined.reason) if isinstance(declined, OriginalFails) else declined.reason
-                refusals.append(
-                    Refusal(declined.node or site.gate, reason, survey.experts or None, survey.stride or None)
-                )
-        unread = Refusal(site.gate, "the shape of the gate's input cannot be worked out; export the model with shapes")
-        return [*refusals, unread][0] if site.has_experts else None
+                own = Declined(declined.reason, declined.node or self._graph.producers[outcome.name])
+                # What is missing from a sum may lie behind a node that was not understood.
+                is_partial = not merging.is_complete(outcome.value.first) or not isinstance(declined, Diagnosed)
+                yield self._refusal(seed, (_first_fault(trace, routed=True) if is_partial else None) or own)
+                continue
+            self._fused.add(outcome.name)
+            if unsummed:
+                block, unsummed = replace(block, parts=unsummed.parts + block.parts, tokens=unsummed.tokens), None
+            if outcome.value.dims(Kind.LANES):
+                unsummed = block
+            else:
+                yield block
+        if unsummed:
+            yield unsummed
 
-    def _inputs_to_try(self, site: Site) -> Iterator[Tokens]:
-        """The gate's input is nearly always the experts' too."""
-        shapes, row = self._context.shapes((2, 3)), self._gate_input(site.gate)
+    def _cause(self, seed: Seed, traces: list[Trace]) -> Declined:
+        """Only what was established is called a cause. Otherwise the reason names the node that is not understood."""
+        if self._graph.opset < OLDEST_OPSET:
+            return Declined(f"the model has opset {self._graph.opset}; export it with opset {OLDEST_OPSET} or later")
+        if seed.experts and seed.experts > find.MOST_EXPERTS:
+            return Declined(f"it chooses among {seed.experts:,} experts; at most {find.MOST_EXPERTS:,} are supported")
+        if not traces:
+            return self._shapeless(seed)
+        trace = traces[0]
+        if any(node.scope != seed.node.scope for node in trace.faults) and (loop := self._loop_in(trace)):
+            return Diagnosed("the experts take turns in a Loop; export the model by tracing", loop)
+        unread = Declined("the experts' results are not summed in a way that is understood")
+        return _first_fault(trace, routed=True) or _first_fault(trace, routed=False) or unread
 
-        def holds_rows(name: str, width: Outline | None = None) -> bool:
-            found = shapes.outline(name)
-            return found is not None and is_float(found.dtype) and (not width or found.shape[-1:] == width.shape)
+    def _shapeless(self, seed: Seed) -> Declined:
+        keys = self._statics.outline(seed.node.inputs[0])
+        if keys and seed.node.op == "TopK" and keys.shape:
+            if not isinstance(keys.shape[seed.node.attributes.get("axis", -1)], int):
+                return Diagnosed(f"TopK {RANKS_TOKENS}", seed.node)
+            return Declined("TopK takes a number of experts that is not a constant", seed.node)
+        return Declined("the shape of the scores cannot be worked out; export the model with shapes", seed.node)
 
-        if first := next((name for name in site.gate_inputs if holds_rows(name, row)), None):
-            yield Tokens(first)
-        elif row and is_float(row.dtype):
-            for leading in ((1, 1), (1,)):
-                yield Tokens(site.gate_inputs[0], replace(row, shape=leading + row.shape))
-        yield from (Tokens(name) for name in site.other_inputs if name != first and holds_rows(name))
+    def _loop_in(self, trace: Trace) -> Node | None:
+        bodies = {id(self._graph.scopes[node.scope]) for node in trace.faults}
+        loops = (node for node in self._graph.nodes if node.op == "Loop")
+        return next((node for node in loops if id(node.attributes["body"]) in bodies), None)
 
-    def _gate_input(self, gate: Node) -> Outline | None:
-        """The width and type of the rows that the gate takes, where its weights show them."""
-        if gate.op == "Einsum" or self._graph.source(gate.inputs[1]) is not Source.CONSTANTS:
-            return None
-        if "K" in gate.attributes:
-            return Outline((gate.attributes["K"],), self._context.constants[gate.inputs[2]].dtype)
-        weights = self._context.constants[gate.inputs[1]]
-        if len(getattr(weights, "shape", ())) != 2 or gate.attributes.get("transA"):
-            return None
-        return Outline((weights.shape[gate.attributes.get("transB", 0)],), weights.dtype)
+    def _refusal(self, seed: Seed, cause: Declined) -> Refusal:
+        node = cause.node or find.gate_of(self._graph, seed) or seed.node
+        return Refusal(node, cause.reason, seed.experts, seed.readings[0][1] if seed.readings else None)
+
+
+def _first_fault(trace: Trace, routed: bool) -> Declined | None:
+    """An established cause goes before a node that is merely not understood."""
+    causes = [fault.cause for fault in trace.faults.values() if fault.is_routed == routed]
+    return next((cause for cause in causes if isinstance(cause, Diagnosed)), next(iter(causes), None))
+
+
+def _is_mixture(outcome: Outcome) -> bool:
+    """One product behind one mask is no choice among experts."""
+    cells = outcome.value.cells.flat
+    return any(cell.indices or any(ids & (ids - 1) for ids in cell.covered.values()) for cell in cells)

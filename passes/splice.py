@@ -1,13 +1,13 @@
 """Puts replacements into the model, and takes out the nodes and weights that nothing needs any more."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, MutableSequence, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import onnx
 
+from moe_fuse.graph.edit import remove_where
+from moe_fuse.graph.walk import called_functions, function_key
 from moe_fuse.operators import bodies
-from moe_fuse.passes.functions import called_functions
 from moe_fuse.passes.graph import Graph, Node
 from moe_fuse.passes.rewrite import Replacement
 
@@ -15,19 +15,14 @@ from moe_fuse.passes.rewrite import Replacement
 def splice(graph: Graph, replacements: Sequence[Replacement]) -> None:
     """Edits `graph.model`, after which `graph` is out of date."""
     model = graph.model
-    was_called = {_key(function) for function in called_functions(model, model.graph)}
-    was_read = {name for name, readers in graph.consumers.items() if readers}
+    was_called = {function_key(function) for function in called_functions(model, model.graph)}
     _exchange_nodes(graph, replacements)
     for replacement in replacements:
         model.graph.initializer.extend(replacement.tensors)
     bodies.attach(model, (f for replacement in replacements for f in replacement.builder.functions.values()))
-    _tidy(Graph(model, expand_calls=False), was_read)
-    called = {_key(function) for function in called_functions(model, model.graph)}
-    _drop(model.functions, lambda function: _key(function) in was_called - called)
-
-
-def _key(function: onnx.FunctionProto) -> tuple[str, str, str]:
-    return function.domain, function.name, function.overload
+    _tidy(Graph(model, expand_calls=False))
+    called = {function_key(function) for function in called_functions(model, model.graph)}
+    remove_where(model.functions, lambda function: function_key(function) in was_called - called)
 
 
 def _without_constants(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
@@ -40,7 +35,7 @@ def _without_constants(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> l
 
 
 def _exchange_nodes(graph: Graph, replacements: Sequence[Replacement]) -> None:
-    new = {graph.producers[r.block.output]: _without_constants(graph.model, r.builder.nodes) for r in replacements}
+    new = {graph.producers[r.part.output]: _without_constants(graph.model, r.builder.nodes) for r in replacements}
     written = {name for nodes in new.values() for node in nodes for name in node.output}
     read = {name for nodes in new.values() for node in nodes for name in node.input}
     alive = set(graph.ancestors((read | {*graph.outputs}) - written, lambda node: {*node.reads} - written))
@@ -69,23 +64,16 @@ def _refill(graph: Graph, contents: dict[int, Iterable[onnx.NodeProto]]) -> None
         graph.scopes[scope].node.extend(protos)
 
 
-def _tidy(graph: Graph, was_read: set[str]) -> None:
-    """Sorts the nodes and drops what is dead. Inputs stay, but for replaced weights that were listed among them."""
+def _tidy(graph: Graph) -> None:
+    """Sorts the nodes and drops what is dead."""
     by_scope: dict[int, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         by_scope[node.scope].append(node)
     used = {*graph.outputs, *(name for node in graph.nodes for name in node.reads + list(node.outputs))}
     inputs = {value.name for value in graph.model.graph.input}
-    dead = {name for name in graph.initializers if name not in used and (name in was_read or name not in inputs)}
+    # An initializer that a caller may override stays an input, though nothing reads it any more.
+    dead = {name for name in graph.initializers if name not in used and name not in inputs}
     for scope in graph.scopes:
-        _drop(scope.initializer, lambda tensor: tensor.name in dead)
-        _drop(scope.value_info, lambda value: value.name not in used)
-    _drop(graph.model.graph.input, lambda value: value.name in dead)
+        remove_where(scope.initializer, lambda tensor: tensor.name in dead)
+        remove_where(scope.value_info, lambda value: value.name not in used)
     _refill(graph, {scope: [node.proto for node in nodes] for scope, nodes in by_scope.items()})
-
-
-def _drop(entries: MutableSequence[Any], unwanted: Callable[[Any], bool]) -> None:
-    """In place, since the entries that stay may hold gigabytes."""
-    for index in reversed(range(len(entries))):
-        if unwanted(entries[index]):
-            del entries[index]

@@ -6,11 +6,13 @@ the same expression however it was reached.
 
 from __future__ import annotations
 
+import bisect
 import hashlib
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -164,19 +166,23 @@ class Joined(Lazy):
             return np.lib.stride_tricks.as_strided(arrays[0], self.shape, arrays[0].strides, writeable=False)
         return np.concatenate(arrays, self.axis)
 
+    @cached_property
+    def _bounds(self) -> list[int]:
+        return [0, *itertools.accumulate(piece.shape[self.axis] for piece in self.pieces)]
+
     def _crop(self, box: Box, shape: Shape) -> Lazy:
-        wanted, start, pieces = box[self.axis], 0, []
-        for piece in self.pieces:
-            stop = start + piece.shape[self.axis]
+        wanted, bounds, pieces = box[self.axis], self._bounds, []
+        first, last = (bisect.bisect(bounds, wanted[end]) - 1 for end in (0, -1)) if wanted else (0, -1)
+        for piece, start, stop in zip(self.pieces[first : last + 1], bounds[first:], bounds[first + 1 :], strict=False):
             own = wanted[len(range(wanted.start, start, wanted.step)) : len(range(wanted.start, stop, wanted.step))]
             if own:
                 pieces.append(piece.crop(_with(box, self.axis, range(own.start - start, own.stop - start, own.step))))
-            start = stop
         return join(pieces, self.axis) if pieces else lazy(np.empty(shape, self.dtype))
 
     def part(self, index: int) -> Lazy | None:
         parts = [part for piece in self.pieces if (part := piece.part(index))]
-        return join(parts, self.axis) if len(parts) == len(self.pieces) else None
+        alike = len(parts) == len(self.pieces) and len({part.dtype for part in parts}) == 1
+        return join(parts, self.axis) if alike else None
 
 
 @dataclass(frozen=True)
@@ -193,7 +199,14 @@ class Mapped(Lazy):
         return replace(self, shape=shape, operands=tuple(operand.crop(box) for operand in self.operands))
 
     def part(self, index: int) -> Lazy | None:
+        if self.function is widen:
+            return self.operands[0].part(index)
         return self.operands[index] if self.function is dequantise else None
+
+
+def widen(values: Array) -> Array:
+    """A cast that changes no value, and so leaves quantised weights what they are."""
+    return values
 
 
 def dequantise(codes: Array, scales: Array, zero_points: Array) -> Array:
@@ -206,7 +219,9 @@ def stored(key: Hashable, array: Array) -> Lazy:
 
 def lazy(value: Lazy | Array) -> Lazy:
     """A computed array has no name, so its contents identify it."""
-    return value if isinstance(value, Lazy) else stored(hashlib.blake2b(value.tobytes()).digest(), value)
+    if isinstance(value, Lazy):
+        return value
+    return stored((value.shape, hashlib.blake2b(value.tobytes()).digest()), value)
 
 
 def join(pieces: Sequence[Lazy], axis: int) -> Lazy:
@@ -214,6 +229,8 @@ def join(pieces: Sequence[Lazy], axis: int) -> Lazy:
         return pieces[0]
     if len({piece.shape[:axis] + piece.shape[axis + 1 :] for piece in pieces}) > 1:
         raise ValueError("the joined tensors differ in shape")
+    if len({piece.dtype for piece in pieces}) > 1:
+        raise ValueError("the joined tensors differ in type")
     shape = (*pieces[0].shape[:axis], sum(piece.shape[axis] for piece in pieces), *pieces[0].shape[axis + 1 :])
     return Joined(shape, pieces[0].dtype, axis, tuple(pieces))
 

@@ -20,7 +20,9 @@ def check(model: ModelProto) -> None:
     _check_text(entry.key for entry in model.metadata_props)
     _check_text(tensor.name for tensor, _ in walk.tensors(model))
     opset = min(max(opset_of(model), 0), defs.onnx_opset_version())
-    if any(entry.domain == DOMAIN and entry.version > VERSION for entry in model.opset_import):
+    # onnxruntime's optimiser imports every domain that it knows, at version 1000, whether or not the model uses it.
+    is_newer = any(entry.domain == DOMAIN and entry.version > VERSION for entry in model.opset_import)
+    if is_newer and any(node.domain == DOMAIN for node in walk.nodes(model)):
         raise MoeFuseError("the model was fused by a newer release of moe-fuse; upgrade moe-fuse")
     for scope in walk.scopes(model):
         _check_text(_declared_names(scope))

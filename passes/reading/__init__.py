@@ -1,1 +1,1 @@
-"""Turns the traces of a block into its description."""
+"""Turns the terms of a traced block into the nodes that are to replace it."""

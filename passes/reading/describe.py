@@ -1,97 +1,103 @@
-"""Sums up a survey as a block's description."""
+"""Describes the nodes that replace one traced value."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 
-from moe_fuse.arrays import BFLOAT16, FLOAT16, FLOAT32, DType
 from moe_fuse.passes.declined import Declined
-from moe_fuse.passes.description import Block, KeptRouter, KnownRouter
-from moe_fuse.passes.graph import Source
-from moe_fuse.passes.reading import kept_router, readers, weighted_sum
-from moe_fuse.passes.reading.probes import CROWD, outline
-from moe_fuse.passes.reading.roster import Owners, read_roster
-from moe_fuse.passes.reading.router import expert_choices, owner, read_router
-from moe_fuse.passes.reading.survey import Survey
-from moe_fuse.passes.tracing.shapes import Outline, ShapeRule
-from moe_fuse.passes.weights import Lazy
+from moe_fuse.passes.description import Block, Fused, Operand, Part, converted, operands_of, standard
+from moe_fuse.passes.graph import Node
+from moe_fuse.passes.reading.per_choice import PerChoice
+from moe_fuse.passes.reading.per_token import PerToken
+from moe_fuse.passes.reading.router import Router, read_router
+from moe_fuse.passes.reading.sources import RowOrder, Sources, in_row_order
+from moe_fuse.passes.reading.sums import Mixture, Slots, read_mixture
+from moe_fuse.passes.reading.surroundings import (
+    Surroundings,
+    names_read,
+    needed_since,
+    release_experts,
+    require_no_cancelling,
+)
+from moe_fuse.passes.tracing import contrib
+from moe_fuse.passes.tracing.sizes import Sizes
+from moe_fuse.passes.tracing.terms import subterms
+from moe_fuse.passes.tracing.trace import Outcome
 
 
-def describe(survey: Survey) -> Block:
-    runs, nodes, trace = survey.runs, survey.nodes, survey.runs[0].trace
-    router, owners = _read_routing(survey)
-    readings = read_roster(survey, owners)
-    gain, weighs_input = readings[0].gain, readings[0].weighs_input
-    if gain != 1 and weighs_input:
-        raise Declined("the experts scale both their input and their result", nodes[-1])
-    if isinstance(router, KnownRouter):
-        router = replace(router, op=replace(router.op, scale=router.op.scale * gain))
-    else:
-        router = replace(router, scale=gain)
-
-    addends, *other_addends = {weighted_sum.addends(run, nodes) for run in runs}
-    shape = ShapeRule.fit([(run.trace.probe.tokens.shape, run.output.shape) for run in runs])
-    if shape is None or other_addends:
-        raise Declined("the block's result does not follow the shape of its input", nodes[-1])
-    kept = [*addends, *((*router.ids, *router.mix) if isinstance(router, KeptRouter) else ())]
-    return Block(
-        survey.site.gate,
-        survey.tokens.name,
-        survey.logits,
-        router,
-        tuple(reading.layers for reading in readings),
-        nodes[-1].outputs[0],
-        runs[0].output.dtype,
-        shape,
-        _samples(survey),
-        has_16_bit_steps=_has_16_bit_steps(survey, readings[0].layers[0].matrix.dtype),
-        weighs_input=weighs_input,
-        addends=addends,
-        shapes_read=readers.shapes_read(runs, nodes, kept),
-        copies_weights=any(isinstance(trace.values.get(name), Lazy) for name in trace.routed),
-        notes=_failure_notes(survey),
-    )
+@dataclass(frozen=True)
+class _Lowered:
+    value: Operand
+    nodes: PerChoice
+    router: Router | None
 
 
-def _read_routing(survey: Survey) -> tuple[KnownRouter | KeptRouter, Owners]:
-    runs = survey.runs
+def describe(surroundings: Surroundings, outcome: Outcome, gate: Node) -> Block:
+    trace, order = surroundings.trace, in_row_order(outcome.value)
+    assert order
+    mixture = read_mixture(order.value)
+    if any(row.width != order.value.width for row in mixture.rows):
+        raise Declined("an expert's result is one number that is repeated")
+    sources = Sources(trace, outcome.name, order.members)
     try:
-        known = read_router(runs, survey.k)
-    except Declined as unknown:
-        node = unknown.node or next((choice.node for choice in expert_choices(runs[0])), survey.site.gate)
-        for kept in kept_router.kept_routers(runs, survey.nodes, survey.k, Declined(unknown.reason, node)):
-            return kept, [kept_router.routing(kept, run) or [] for run in runs]
-        reason = f"{unknown.reason}, and no tensors hold the router's ids and weights side by side"
-        raise Declined(reason, node) from None
-    return known, [[[owner(term.weight) or 0 for term in terms] for terms in run.terms] for run in runs]
+        if order.members != 1:
+            raise Declined("it chooses once for many rows, such as a sequence or an image")
+        lowered, router_stays = _with_router(surroundings, mixture, sources), None
+    except Declined as declined:
+        if surroundings.start.op in contrib.OPERATORS:
+            raise
+        nodes = PerChoice(mixture, PerToken(sources, None), sources)
+        lowered, router_stays = _Lowered(nodes.result(), nodes, None), declined
 
-
-def _has_16_bit_steps(survey: Survey, weights: DType) -> bool:
-    """In a 16-bit model, more precision does no harm. In a float32 model, rounding is an operation like any other."""
-    trace = survey.runs[0].trace
-    narrow = [
-        node
-        for node in survey.nodes
-        for name in (*node.outputs, *node.data_inputs)
-        if getattr(trace.values.get(name), "dtype", FLOAT32) in (FLOAT16, BFLOAT16)
-    ]
-    rounding = next((node for node in narrow if trace.graph.source(node.outputs[0]) is Source.DATA), None)
-    if rounding and weights == trace.probe.tokens.dtype == FLOAT32 and not trace.graph.holds_16_bit_floats:
-        raise Declined(f"{rounding.op} rounds to 16 bits in a float32 model, which the fused block would not", rounding)
-    return bool(narrow)
-
-
-def _samples(survey: Survey) -> tuple[dict[str, Outline], ...]:
-    trace = survey.runs[0].trace
-    taken_in = dict.fromkeys(name for node in survey.nodes for name in node.reads if trace.is_outside(name))
-    sizes = [(1, 1), (1, 3), (2, survey.length), (3, max(survey.length + 1, CROWD // 3))]
-    return tuple(
-        {name: outline(shapes, name) for name in taken_in}
-        for shapes in (survey.tokens.shapes(survey.context, size) for size in sizes)
+    rows = trace.context.tokens * order.members
+    given = (rows, *[len(mixture.ids)] * (not mixture.is_summed), order.value.width)
+    value = _in_original_shape(converted(lowered.value, outcome.value.dtype), given, order, sources)
+    kept = names_read(value)
+    if mixture.addend:
+        require_no_cancelling(trace, outcome.name, mixture.addend)
+    shapes = release_experts(trace, outcome, kept, sources, surroundings.fused)
+    experts = lowered.nodes.experts
+    cut = surroundings.cut(outcome.name, names_read(value, *shapes.values()), mixture, experts, order.members)
+    first = next(node for node in operands_of(value) if isinstance(node, Fused) and node.matrices)
+    return Block(
+        gate,
+        experts,
+        len(mixture.ids),
+        (Part(outcome.name, value, lowered.nodes.plan, shapes, cut),),
+        lowered.router.kind if lowered.router else "own",
+        router_stays,
+        names_read(first.inputs["x"])[-1 if "order" not in first.inputs else 0],
+        sources.name_of(mixture.ids),
+        tuple(trace.context.notes),
     )
 
 
-def _failure_notes(survey: Survey) -> tuple[str, ...]:
-    if not survey.failures:
-        return ()
-    count, failure = min(survey.failures.items())
-    where = f" at node {failure.node.label!r}" if failure.node else ""
-    return (f"the original fails{where} on some inputs (token count {count}: {failure.reason}); the fused block runs",)
+def _with_router(surroundings: Surroundings, mixture: Mixture, sources: Sources) -> _Lowered:
+    """Raises with the reason why the original's router has to stay."""
+    router = read_router(mixture.ids, [*([mixture.mix] if mixture.mix else []), *_factors_inside(mixture)])
+    per_token = PerToken(sources, router)
+    nodes = PerChoice(mixture, per_token, sources)
+    value, chooser = nodes.result(), router.choice.node
+    if per_token.tells_slots_apart and not router.choice.is_sorted:
+        raise Declined("its choices come in no defined order, and are not all treated alike", chooser)
+    trace = surroundings.trace
+    needed = needed_since(trace.graph, names_read(value), chooser.index, surroundings.fused)
+    if chooser in needed:
+        fault = next((trace.faults[node].cause for node in needed if node in trace.faults), None)
+        raise fault or Declined("nodes that are not understood read its choice", chooser)
+    return _Lowered(value, nodes, router)
+
+
+def _factors_inside(mixture: Mixture) -> list[Slots]:
+    """Routing weights that multiply an expert's input or hidden values, not its result."""
+    by_slot = []
+    for row in mixture.rows:
+        factors = (arg for part in subterms(row) if part.op == "Mul" for arg in part.args)
+        by_slot.append([factor for factor in factors if factor.width == 1 and factor.choices and not factor.indices])
+    return [tuple(max(factors, key=lambda factor: factor.height) for factors in by_slot)] if all(by_slot) else []
+
+
+def _in_original_shape(value: Operand, given: Sizes, order: RowOrder, sources: Sources) -> Operand:
+    if order.value.shape != given:
+        value = sources.reshaped(value, order.value.shape)
+    if order.axes != tuple(range(len(order.axes))):
+        value = standard("Transpose", value, perm=[order.axes.index(axis) for axis in range(len(order.axes))])
+    return value

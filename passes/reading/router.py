@@ -1,181 +1,181 @@
-"""Reads a router that `MoERouter` can express: its choices first, then its weights."""
+"""Finds the MoERouter that selects exactly the experts that the original does.
+
+Its keys are the original's own tensor, or that plus a float32 bias and masked by groups, which no runtime rounds
+differently. So a Softmax or a Sigmoid in front of the selection stays a node of the graph.
+"""
 
 import math
-from dataclasses import replace
-from functools import cache
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from moe_fuse.arrays import Array
-from moe_fuse.operators.definitions import MoERouter, Scoring
+from moe_fuse.arrays import FLOAT32, FLOAT_TYPES, Array
+from moe_fuse.operators.definitions import MoERouter
 from moe_fuse.passes.declined import Declined
-from moe_fuse.passes.description import KnownRouter
-from moe_fuse.passes.reading.weighted_sum import Run
-from moe_fuse.passes.tracing.algebra import MASKED, Algebra, Formula, close
-from moe_fuse.passes.tracing.cells import Cells, formula_ids, token_numbers
-from moe_fuse.passes.tracing.choices import SELECTIONS, Choice
+from moe_fuse.passes.reading.sums import Slots
+from moe_fuse.passes.tracing import algebra, rows
+from moe_fuse.passes.tracing.arithmetic import TIES_LOWER
+from moe_fuse.passes.tracing.terms import Choice, Term, chosen_id
 
-_EXACT = 1e-9
-_SCORINGS: tuple[Scoring, ...] = ("softmax", "sigmoid", "none")
+_NEVER_NEGATIVE = ("Sigmoid", "Softmax")
 
 
-def owner(weight: Formula) -> int | None:
-    """The expert whose logit a weight is made from, denominators aside."""
-    logits = [atom.args[0] for atom in weight.atoms(("pool", "reciprocal")) if atom.kind == "logit"]
-    return logits[0] if len(logits) == 1 else None
+@dataclass(frozen=True)
+class Router:
+    choice: Choice
+    op: MoERouter
+    logits: Term
+    selection_bias: Array | None = None
+    mix: Slots | None = None  # the terms that its `mix` output equals
+
+    @property
+    def kind(self) -> str:
+        scores = unwidened(self.logits).op.lower()
+        return self.op.scoring if self.op.scoring != "none" else scores if scores in ("softmax", "sigmoid") else "plain"
 
 
-def expert_choices(run: Run) -> list[Choice]:
-    """The selections among all of a token's experts, the one that picks most first."""
-    shape = run.trace.probe.logits.shape
-    wide = [
-        c
-        for c in run.choices
-        if c.keys and c.best is not None and (c.keys.size, c.keys.shape[-1]) == (math.prod(shape), shape[1])
-    ]
-    return sorted(wide, key=lambda choice: (-choice.count, choice.node.op not in SELECTIONS))
+def read_router(ids: Slots, uses: list[Slots]) -> Router:
+    """`uses` are the numbers that the experts' rows are multiplied by. Raises with the reason if the router stays."""
+    choice = _plain_choice(ids)
+    options = list(_ways_to_select(choice, len(ids)))
+    for terms in (inner for use in uses for inner in _descend(use)):
+        for scores, attributes in _read_mix(terms, ids):
+            for option in options:
+                is_plain = option.op.groups == 1 and option.selection_bias is None
+                if option.logits is scores and (is_plain or "scoring" not in attributes):
+                    return replace(option, op=replace(option.op, **attributes), mix=terms)
+                weighs_by_softmax = scores.op == "Softmax" and unwidened(scores.args[0]) is option.logits
+                if is_plain and weighs_by_softmax and "scoring" not in attributes:
+                    op = replace(option.op, scoring="softmax", select_on="logits", **attributes)
+                    return replace(option, op=op, mix=terms)
+    return options[0]
 
 
-def read_router(runs: list[Run], k: int) -> KnownRouter:
-    """The router's `scale` leaves out any constant factor that the experts apply."""
-    first = runs[0]
-    if unknown := next((choice for choice in first.choices if choice.keys is None), None):
-        raise Declined(f"{unknown.node.op} is not a step of any known router", unknown.node)
-    if not expert_choices(first):
-        raise Declined("the experts are not chosen by a top-k over all of them")
-    final = expert_choices(first)[0]
-    algebra, experts = first.trace.algebra, first.trace.probe.logits.shape[1]
-    op = _read_weights(runs, MoERouter(experts, k))
-    grouping = _group_choices(first, final)
-    keys = _by_token(grouping[0] if grouping else final, first).formulas()[:experts]
-    op = _read_keys(op, keys, algebra, bool(grouping))
-    if grouping:
-        op = _read_groups(op, grouping, _by_token(final, first))
-    for run in runs:
-        _confirm(op, keys, run)
-    bias = np.array([key.offset for key in keys], np.float32)
-    has_ids = final.node.op in ("TopK", "ArgMax") and final.count == k and final.node.outputs[-1] in first.trace.values
-    return KnownRouter(op, bias if bias.any() else None, final.node.outputs[-1] if has_ids else None)
+def unwidened(value: Term) -> Term:
+    while algebra.is_widening(value):
+        value = value.args[0]
+    return value
 
 
-def _scores(algebra: Algebra, scoring: Scoring, experts: list[int]) -> list[Formula]:
-    logits = [algebra.make("logit", expert) for expert in experts]
-    if scoring == "softmax":
-        pool = algebra.pool(logits)
-        return [algebra.softmax(logit, pool) for logit in logits]
-    return [logit.apply("sigmoid") for logit in logits] if scoring == "sigmoid" else logits
+def _plain_choice(ids: Slots) -> Choice:
+    if any(index.op != "id" for index in ids):
+        raise Declined("the ids are not those of a top-k: they are given, or changed after the choice")
+    choice: Choice = ids[0].data[0]
+    if ids != tuple(chosen_id(choice, rank) for rank in range(len(ids))):
+        raise Declined("the experts are not the best k of one choice", choice.node)
+    if not choice.largest:
+        raise Declined("it chooses the smallest scores", choice.node)
+    if not choice.ties_go_lower:
+        raise Declined(f"it gives an exact tie to the higher id; {TIES_LOWER}", choice.node)
+    if not choice.is_sorted and len(ids) < choice.count:
+        raise Declined("it takes some of the best experts in no defined order", choice.node)
+    if choice.keys.dtype not in FLOAT_TYPES:
+        raise Declined(f"it ranks keys of type {choice.keys.dtype}, which float32 cannot tell apart", choice.node)
+    return choice
 
 
-def _read_weights(runs: list[Run], op: MoERouter) -> MoERouter:
-    algebra, sample = runs[0].trace.algebra, runs[0].terms[0][0].weight
-    atoms = {atom.kind: atom for atom in sample.atoms()}
-    op = replace(op, scoring=next((s for s in _SCORINGS if s in atoms), "none"), scale=sum(sample.terms.values()))
-    if "reciprocal" in atoms:
-        total, floor = (atoms["clip"].args[:2]) if "clip" in atoms else (atoms["reciprocal"].args[0], -math.inf)
-        op = replace(op, normalize=1, epsilon=total.offset, min_sum=floor)
-    scores = _scores(algebra, op.scoring, list(range(op.experts)))
-    softmax_of_chosen = "pool" in atoms and len(atoms["pool"].args) < op.experts
-    for terms in {terms for run in runs for terms in run.terms}:
-        ids = [expert for term in terms if (expert := owner(term.weight)) is not None]
-        expected = _scores(algebra, "softmax", ids) if softmax_of_chosen else [scores[expert] for expert in ids]
-        divisor = (algebra.sum(expected) + op.epsilon).clip(low=op.min_sum) if op.normalize else algebra.lift(1.0)
-        pairs = zip(terms, expected, strict=False)
-        if len(set(ids)) != op.k or not all(close(t.weight, e / divisor * op.scale, _EXACT) for t, e in pairs):
-            raise Declined("the routing weights are not softmax or sigmoid scores, renormalised or not")
-    if softmax_of_chosen:
-        # The weights already sum to 1, so dividing by their sum is a constant factor.
-        scale = op.scale / max(1 + op.epsilon, op.min_sum)
-        return replace(op, select_on="logits", normalize=1, epsilon=0.0, min_sum=-math.inf, scale=scale)
-    return op
+def _ways_to_select(choice: Choice, count: int) -> Iterator[Router]:
+    """From the one that takes most into the operator, to the one that takes the keys as they are."""
+    keys = unwidened(choice.keys)
+    plain = Router(choice, MoERouter(keys.width, count, scoring="none"), keys)
+    grouped = _read_groups(plain) or plain
+    for bias, scores in (grouped.logits.args, grouped.logits.args[::-1]) if grouped.logits.op == "Add" else ():
+        if bias.op in ("const", "weights") and not bias.args and bias.dtype == FLOAT32 and scores.width == keys.width:
+            values = bias.data if bias.op == "const" else bias.data.read().ravel()
+            yield replace(grouped, logits=unwidened(scores), selection_bias=np.full(keys.width, values, FLOAT32))
+    yield grouped
+    yield plain
 
 
-def _read_keys(op: MoERouter, keys: list[Formula], algebra: Algebra, grouped: bool) -> MoERouter:
-    unbiased = [key - key.offset for key in keys]
-    if unbiased == keys and not grouped and all(key.atom and key.atom.kind == "log" for key in keys):
-        keys = unbiased = [key.atom.operands[0] for key in keys if key.atom]
-    scoring = next((s for s in _SCORINGS if unbiased == _scores(algebra, s, list(range(op.experts)))), None)
-    if scoring and not grouped and unbiased == keys:
-        # Every scoring ranks the experts as their logits do, until rounding makes ties.
-        return replace(op, select_on="scores" if scoring == op.scoring else "logits")
-    if scoring == op.scoring and op.select_on == "scores":
-        return op
-    if scoring == "none" and op.select_on == "scores":
-        return replace(op, select_on="logits")
-    raise Declined("the experts are not ranked by their scores, with or without a bias")
+def _read_groups(plain: Router) -> Router | None:
+    keys = plain.logits
+    if keys.op != "row" or len(keys.args) != keys.width or any(cell.op != "case" for cell in keys.args):
+        return None
+    slots, mask = keys.args[0].data[1], keys.args[0].args[0]
+    if slots[0].op != "id" or mask.op != "const" or mask.data not in (0, -math.inf):
+        return None
+    choice: Choice = slots[0].data[0]
+    groups, unmasked = choice.keys.width, rows.joined([cell.args[1] for cell in keys.args])
+    size = keys.width // groups
+    kept = [chosen_id(choice, rank) for rank in range(choice.count)]
+    expected = (
+        algebra.case(e // size, dict.fromkeys(kept, rows.part_of(unmasked, [e])), mask) for e in range(keys.width)
+    )
+    if keys.width % groups or keys.args != tuple(expected) or not (choice.largest and choice.ties_go_lower):
+        return None
+    members = [rows.part_of(unmasked, range(group * size, (group + 1) * size)) for group in range(groups)]
+    tops = {_best_summed(rows.part_of(choice.keys, [group]), members[group]) for group in range(groups)}
+    if tops not in ({1}, {2}) or (tops == {2} and keys.dtype != FLOAT32):
+        return None
+    op = replace(plain.op, groups=groups, kept_groups=choice.count, group_top=tops.pop())
+    return replace(plain, op=replace(op, group_mask="zero" if mask.is_zero else "exclude"), logits=unwidened(unmasked))
 
 
-def _by_token(choice: Choice, run: Run) -> Cells:
-    """The choice's keys, a row for each token."""
-    if choice.rivals.size % run.trace.count == 0:
-        keys = replace(choice.rivals, codes=choice.rivals.codes.reshape(run.trace.count, -1))
-        tokens = token_numbers(keys.codes)
-        if ((tokens < 0) | (tokens == np.arange(run.trace.count)[:, None])).all():
-            return keys
-    raise Declined(f"{choice.node.op} makes a choice that no known router makes", choice.node)
+def _best_summed(score: Term, keys: Term) -> int:
+    """How many of a group's best keys its score is the sum of; 0 if it is anything else."""
+    if score is rows.along("ReduceMax", keys, keys.width):
+        return 1
+    picks = score.args if score.op == "Add" else (score,)
+    if any(part.op != "pick" or part.args[0] is not keys or part.args[1].op != "id" for part in picks):
+        return 0
+    choice = picks[0].args[1].data[0]
+    is_best = choice.keys is keys and choice.largest and (choice.is_sorted or choice.count == len(picks))
+    return (
+        len(picks) if is_best and {p.args[1] for p in picks} == {chosen_id(choice, r) for r in range(len(picks))} else 0
+    )
 
 
-def _group_choices(run: Run, final: Choice) -> list[Choice]:
-    """The best within each group, then the best groups; empty without a group limit."""
-    wide = expert_choices(run)
-    earlier = [c for c in run.choices if c.best is not None and c.node.index < final.node.index and c not in wide]
-    return sorted(earlier, key=lambda choice: choice.node.index) if len(earlier) == 2 else []
+def _descend(terms: Slots) -> Iterator[Slots]:
+    """The terms, and then their operands, slot by slot."""
+    yield terms
+    if all(t.op == terms[0].op and len(t.args) == len(terms[0].args) for t in terms) and rows.is_elementwise(terms[0]):
+        for operands in zip(*(t.args for t in terms), strict=True):
+            if operands[0].choices:
+                yield from _descend(operands)
 
 
-def _read_groups(op: MoERouter, grouping: list[Choice], final_keys: Cells) -> MoERouter:
-    within, among = grouping
-    zeroed = final_keys.algebra.zero in final_keys.formulas()
-    op = replace(op, groups=among.rivals.shape[-1], kept_groups=among.count, group_top=within.count)
-    supported = op.group_top <= 2 and op.experts % op.groups == 0 and op.k <= op.experts // op.groups * op.kept_groups
-    if not supported or (zeroed and (op.select_on == "logits" or op.scoring == "none")):
-        raise Declined("the limit on groups of experts is not one that known routers use", among.node)
-    return replace(op, group_mask="zero" if zeroed else "exclude")
+def _read_mix(terms: Slots, ids: Slots) -> Iterator[tuple[Term, dict[str, Any]]]:
+    """The scores and the attributes with which MoERouter gives these terms, if there are any."""
+    attributes: dict[str, Any] = {}
+    if any(t.dtype not in FLOAT_TYPES for t in terms):
+        return
+    scales = [_with_constant(t, "Mul") for t in terms]
+    if all(scale is not None for _, scale in scales) and len({scale for _, scale in scales}) == 1:
+        terms, attributes["scale"] = tuple(t for t, _ in scales), scales[0][1]
+    shares = rows.joined(terms)
+    if shares.op == "Softmax" and shares.width == len(ids):
+        chosen = unwidened(shares.args[0])
+        terms = tuple(rows.part_of(chosen, [slot]) for slot in range(len(ids)))
+        attributes |= {"scoring": "softmax", "select_on": "logits", "normalize": 1}
+    elif all(t.op == "Div" and t.args[1] is terms[0].args[1] for t in terms):
+        total, floor = _with_constant(terms[0].args[1], "Max")
+        total, epsilon = _with_constant(total, "Add")
+        terms = tuple(t.args[0] for t in terms)
+        if not _is_sum_of(total, terms):
+            return
+        attributes |= {"normalize": 1, "epsilon": epsilon or 0.0, "min_sum": -math.inf if floor is None else floor}
+    picks = [unwidened(t) for t in terms]
+    if picks[0].op == "pick" and picks == [rows.pick(picks[0].args[0], index) for index in ids]:
+        yield unwidened(picks[0].args[0]), attributes
 
 
-def _confirm(op: MoERouter, keys: list[Formula], run: Run) -> None:
-    """Every choice of the run must be one that `op` makes, or must follow from those."""
-    algebra, count = run.trace.algebra, run.trace.count
-    final = expert_choices(run)[0]
-    grouping = _group_choices(run, final)
-    unmasked = np.tile([key.id for key in keys], (count, 1))
-    kept = _kept_by_groups(op, grouping, unmasked, run) if grouping else np.ones(unmasked.shape, bool)
-
-    @cache
-    def is_mask(index: int) -> bool:
-        formula = algebra.formulas[index]
-        return formula is algebra.zero if op.group_mask == "zero" else formula.offset <= MASKED
-
-    ranked = formula_ids(_by_token(final, run).codes)
-    chosen = np.sort(final.picks.reshape(count, -1)[:, : op.k]).tolist()
-    served = [sorted(owner(term.weight) or 0 for term in terms) for terms in run.terms]
-    if (ranked != unmasked)[kept].any() or not all(map(is_mask, ranked[~kept].tolist())) or chosen != served:
-        raise Declined("the experts that run are not the best k by score", final.node)
-
-    rivals = set(ranked.ravel().tolist())
-    logits = {logit.id for logit in _scores(algebra, "none", list(range(op.experts)))}
-    weights = {term.weight.id for terms in run.terms for term in terms} | {algebra.zero.id}
-    for choice in run.choices:
-        operands = set(formula_ids(choice.keys.codes).ravel().tolist()) if choice.keys else {-1}
-        # A threshold at the k-th key, or a test of a positive weight against zero, only repeats the top-k.
-        repeats = operands <= rivals or (op.scoring != "none" and operands <= weights and _tests_zero(choice))
-        # A spelled-out softmax subtracts the largest logit, which cancels.
-        repeats |= choice.node.op == "ReduceMax" and operands <= logits
-        if choice not in grouping and not repeats:
-            raise Declined(f"{choice.node.op} makes a choice that no known router makes", choice.node)
+def _with_constant(value: Term, op: str) -> tuple[Term, float | None]:
+    for number, other in (value.args, value.args[::-1]) if value.op == op else ():
+        if number.op == "const" and math.isfinite(number.data):
+            return other, float(number.data)
+    return value, None
 
 
-def _tests_zero(choice: Choice) -> bool:
-    is_zero = formula_ids(choice.rivals.codes) == choice.rivals.algebra.zero.id
-    return choice.best is None and bool(is_zero.any(-1).all())
+def _is_sum_of(total: Term, shares: Slots) -> bool:
+    def parts(value: Term) -> Iterator[Term]:
+        if value not in shares and value.op == "Add":
+            yield from (part for arg in value.args for part in parts(arg))
+        elif value.op == "Abs" and (pick := unwidened(value.args[0])).op == "pick":
+            yield value.args[0] if unwidened(pick.args[0]).op in _NEVER_NEGATIVE else value
+        else:
+            yield value
 
-
-def _kept_by_groups(op: MoERouter, grouping: list[Choice], unmasked: Array, run: Run) -> Array:
-    """Marks the experts [T,E] in each token's best groups."""
-    (within, among), algebra, count = grouping, run.trace.algebra, run.trace.count
-    size = op.experts // op.groups
-    if within.rivals.shape[-1] == size and np.array_equal(formula_ids(_by_token(within, run).codes), unmasked):
-        best = np.take_along_axis(unmasked.reshape(-1, size), within.picks.reshape(-1, op.group_top), -1)
-        if _by_token(among, run).formulas() == [algebra.sum(algebra.formulas[i] for i in ids) for ids in best.tolist()]:
-            kept = np.zeros((count, op.groups), bool)
-            np.put_along_axis(kept, among.picks.reshape(count, -1), True, -1)
-            return kept.repeat(size, -1)
-    raise Declined("the groups of experts are not scored by their best members", among.node)
+    return Counter(parts(total)) == Counter(shares)

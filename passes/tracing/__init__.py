@@ -1,1 +1,1 @@
-"""Runs a block on concrete shapes and routing, with formulas in place of its floating-point data."""
+"""Runs nodes on symbols in place of numbers, so that what comes out holds at every size and routing."""

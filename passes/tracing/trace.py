@@ -1,172 +1,244 @@
-"""One run of a block: its shapes and routing are concrete, its floating-point data are formulas."""
+"""Follows a choice through the graph, and runs every node that it reaches on terms.
+
+A node that no rule covers is not looked into: its output becomes an `input` term, a leaf, and so the node stays in the
+model. Whatever a traced tensor's terms say is therefore true of it, however little of the graph was understood.
+"""
 
 import heapq
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
 
-from moe_fuse.arrays import Array
-from moe_fuse.passes.declined import Declined, OriginalFails
+from moe_fuse.passes.declined import INVALID_OPERANDS, Declined, Diagnosed
 from moe_fuse.passes.graph import SHAPE_READERS, Node, Source
-from moe_fuse.passes.tracing import arithmetic, choices, indexing, layout, products
-from moe_fuse.passes.tracing.algebra import Algebra, Formula
-from moe_fuse.passes.tracing.cells import Cells, Regrouped, encode
-from moe_fuse.passes.tracing.evaluation import Constants, Evaluation, Unknown, cast_type, is_float
-from moe_fuse.passes.tracing.idioms import IDIOMS
-from moe_fuse.passes.tracing.shapes import Outline, Shapes
-
-_ON_CELLS: dict[str, Callable[..., Any]] = arithmetic.OPERATORS | products.OPERATORS
-# The inputs through which a residual or a shared expert can join the routed sum.
-_ACCUMULATORS = {"Add": (0, 1), "Sum": range(1 << 10), "ScatterElements": (0,), "ScatterND": (0,)}
-
-FROZEN_SPLIT = (
-    "Split has the tokens per expert of the traced input frozen into it, so the export is wrong for any other input; "
-    "export again with transformers 5 (`moe-fuse export`) or torch.onnx.export(dynamo=True)"
+from moe_fuse.passes.tracing import (
+    arithmetic,
+    contrib,
+    folding,
+    layout,
+    merging,
+    moves,
+    products,
+    reductions,
+    selections,
 )
-_IN_A_LOOP = "the experts take turns in a Loop or Scan; export with that loop unrolled, by tracing and not by scripting"
+from moe_fuse.passes.tracing.context import Context
+from moe_fuse.passes.tracing.evaluation import Evaluation, Unknown, require_known
+from moe_fuse.passes.tracing.leaves import leaf
+from moe_fuse.passes.tracing.outline import Outline, at_most_one
+from moe_fuse.passes.tracing.statics import Statics, read_shape
+from moe_fuse.passes.tracing.terms import term
+from moe_fuse.passes.tracing.traced import Kind, Traced
+
+RULES = (
+    moves.RULES
+    | arithmetic.RULES
+    | reductions.RULES
+    | products.RULES
+    | dict.fromkeys(contrib.OPERATORS, contrib.mixture)
+)
+_FOLLOWED = RULES.keys() | SHAPE_READERS | {"If"}
+_FARTHEST = 60  # steps of arithmetic from the choice; routers and experts are shallow however many experts there are
 
 
 @dataclass(frozen=True)
-class Probe:
-    """The inputs of one run."""
+class Outcome:
+    """A tensor that holds the work of experts."""
 
-    shapes: Shapes
-    tokens: Outline
-    gate: Outline
-    logits: Array  # [T,E]
+    name: str
+    value: Traced
+    products: int  # a bit for each of the trace's products that it comes from
+    is_whole: bool  # it sums all the slots, so the trace ends here
+
+
+@dataclass
+class Fault:
+    cause: Declined
+    is_routed: bool  # one of the node's inputs depends on the choice
+
+
+@dataclass
+class _Route:
+    """How a value was reached."""
+
+    distance: int | None = None  # from the choice; None if it does not depend on it
+    products: int = 0
 
 
 class Trace(Evaluation):
-    def __init__(self, constants: Constants, algebra: Algebra, tokens: str, logits: str, probe: Probe) -> None:
-        super().__init__(constants.graph)
-        self.algebra, self.logits, self.probe = algebra, logits, probe
-        self.count, experts = probe.logits.shape
-        self.chooser = choices.Chooser(probe.logits)
-        self.routed = {logits}  # the values that the routing influences
-        self.from_rows = {tokens}  # those that the tokens' rows influence
-        self.faults: list[Declined] = []  # of a broken export, noted so that the trace can go on to the next
-        self._constants = constants
-        self._inputs = (tokens, logits)
-        self._start = min(self.graph.position(tokens), self.graph.position(logits))
-        self.values[tokens] = self._rows(algebra.make("input", range(probe.tokens.shape[-1])), probe.tokens)
-        self.values[logits] = self._numbers([algebra.make("logit", expert) for expert in range(experts)], probe.gate)
+    def __init__(
+        self, statics: Statics, context: Context, start: int, is_outside: Callable[[Node], bool], fused: Collection[str]
+    ) -> None:
+        """`start` is the position of the choice. The outputs of nodes that are outside, and `fused`, are leaves."""
+        super().__init__(statics.graph)
+        self.statics, self.context = statics, context
+        self.leaves: set[str] = set()
+        self.given_ids: dict[str, Traced] = {}  # as plain integers
+        self.faults: dict[Node, Fault] = {}
+        self.products: list[Node] = []
+        self.outcomes: list[Outcome] = []
+        self._start, self._is_outside, self._fused = start, is_outside, fused
+        self._routes: dict[str, _Route] = {}
+        self._chooser: Node | None = None
+        self._frontier: list[tuple[bool, int]] = []
 
-    def explore(self) -> list[Node]:
-        """Runs the nodes that the logits lead to, in order, for as long as their results can be followed."""
-        visited: list[Node] = []
-        pending = [node.index for node in self.graph.data_consumers(self.logits)]
-        heapq.heapify(pending)
-        while pending:
-            node = self.graph.nodes[heapq.heappop(pending)]
-            if not visited or visited[-1] is not node:
-                visited.append(node)
-                for name in filter(None, node.outputs):
-                    # An unknown step of the router is followed further: the experts may still be plain.
-                    if not isinstance(self[name], Unknown) or self._router_outline(name):
-                        for consumer in self.graph.data_consumers(name):
-                            heapq.heappush(pending, consumer.index)
-        return visited
+    def follow_choice(self, node: Node) -> None:
+        self._chooser = node
+        self._advance([node])
 
-    def is_outside(self, name: str) -> bool:
-        """Whether the value is data that the block takes in: its own inputs, or anything else that is not followed."""
-        if self.graph.source(name) is not Source.DATA:
-            return False
-        unknown = isinstance(self.values.get(name), Unknown) and name not in self.routed
-        return unknown or name in self._inputs or self.graph.position(name) <= self._start
+    def follow_ids(self, name: str, count: int | None) -> None:
+        """From ids that are taken as they come, each of which has one of `count` values, if that is known."""
+        ids = self._leaf(name)
+        if isinstance(ids, Traced):
+            ids = self.given_ids[name] = ids.without_features(ids.dims(Kind.FEATURES))
+            self.values[name] = ids.map(lambda cell: term("given", (cell,), count, cell.dtype))
+            self._routes[name] = _Route(0)
+            self._advance(self.graph.data_consumers(name))
 
     def given(self, name: str) -> Any:
-        if self.graph.source(name) is Source.CONSTANTS:
-            return self._constants[name]
-        if name in self.graph.loop_inputs:
-            return Unknown(Declined(_IN_A_LOOP))
-        if self.is_outside(name):
-            return Unknown(Declined(f"the block also depends on {name!r}", self.graph.producers.get(name)))
-        return None
+        source, node = self.graph.source(name), self.graph.producers.get(name)
+        if source is Source.CONSTANTS or (source is Source.SHAPES and self.graph.position(name) < self._start):
+            known = self.statics[name]
+            if source is Source.CONSTANTS or not isinstance(known, Unknown):
+                return self._with_tokens(known)
+        if node is None or name in self._fused or node.op not in _FOLLOWED:
+            return self._leaf(name)
+        return self._leaf(name) if source is Source.DATA and self._is_outside(node) else None
 
     def run(self, node: Node, inputs: list[Any]) -> Any:
-        data = node.data_inputs
-        for influenced in (self.routed, self.from_rows):
-            if not influenced.isdisjoint(data):
-                influenced.update(node.outputs)
-        if any(isinstance(value, Unknown) for value in inputs):
-            inputs = [self._stand_in(node, position, value) for position, value in enumerate(inputs)]
-            if unknown := next((value for value in inputs if isinstance(value, Unknown)), None):
-                return self.failed(node, inputs, unknown.cause)
-        if not data or not any(isinstance(value, Cells | Regrouped) for value in inputs):
-            return self.compute(node, inputs)
-        return self._on_cells(node, inputs)
+        if node.op in SHAPE_READERS:
+            shaped = inputs[0] if hasattr(inputs[0], "shape") else self.statics.outline(node.inputs[0])
+            if shaped is None:
+                raise Declined("reads a value whose shape cannot be worked out")
+            return self._with_tokens(read_shape(node, shaped.shape))
+        if node.op == "CastLike":
+            inputs = [inputs[0], self.statics.outline(node.inputs[1]) or inputs[1]]
+        require_known(inputs)
+        if node.op == "If":
+            if len(inputs) == 1:
+                raise Declined("branches on data or on a size")
+            return tuple(inputs[1:])
+        if all(map(_is_known, inputs)):
+            try:
+                return folding.fold(node, inputs, self.graph.opset)
+            except (Declined, *INVALID_OPERANDS):
+                pass  # its shape, or what is done to a size, needs terms
+        return self._special(node, inputs) or RULES[node.op](self.context, node, *inputs)
 
-    def _on_cells(self, node: Node, inputs: list[Any]) -> Any:
-        op = node.op
-        if op in indexing.OPERATORS:
-            return indexing.OPERATORS[op](node, *inputs)
-        if op in IDIOMS and (whole := IDIOMS[op](self.graph, node, self.values)) is not None:
-            return whole
-        if op in _ON_CELLS:
-            return _ON_CELLS[op](node, *map(layout.settled, inputs))
-        if op in choices.OPERATORS:
-            return self.chooser(node, *map(layout.settled, inputs))
-        if op == "Cast" and cast_type(node) == np.bool_ and inputs[0].axis is None:
-            return ~self.chooser.compare(node, "Equal", inputs[0], np.zeros(()))
-        if op == "Split" and self._is_frozen_split(node, *inputs):
-            self.faults.append(Declined(FROZEN_SPLIT, node))
-            inputs = [inputs[0], np.diff(np.linspace(0, len(inputs[0].codes), len(node.outputs) + 1).astype(int))]
-        if op in layout.MOVES or op in layout.JOINS or op in ("Cast", "CastLike", "If"):
-            return self.compute(node, inputs)
-        raise Declined("is not an operation that the fused experts or router can express")
+    def keep(self, name: str, value: Any, node: Node) -> None:
+        routes = [self._routes[source] for source in node.data_inputs if source in self._routes]
+        distances = [route.distance for route in routes if route.distance is not None]
+        is_routed = bool(distances) or node is self._chooser
+        if isinstance(value, Unknown):
+            if self.graph.data_consumers(name) or name in self.graph.outputs:
+                self.faults.setdefault(value.cause.node or node, Fault(value.cause, is_routed))
+            self.values[name] = self._leaf(name, value)
+            return
+        # A leaf's axes may be misread in a layout such as attention's, and clear once it has been rearranged.
+        rearranges_leaf = node.op in ("Reshape", "Transpose") and node.inputs[0] in self.leaves
+        is_late = rearranges_leaf and self.graph.position(node.inputs[0]) > self._start
+        if is_late and isinstance(value, Traced) and value.dims(Kind.MEMBERS):
+            self.values[name] = self._leaf(name)
+            return
+        self.values[name] = value
+        route = self._routes[name] = _Route(None, reduce(or_, (earlier.products for earlier in routes), 0))
+        if _multiplies(node, self.values):
+            self.products.append(node)
+            route.products |= 1 << len(self.products) - 1
+        if is_routed and not _is_known(value):
+            route.distance = min(distances, default=0) + (node.op not in moves.RULES)
+            if isinstance(value, Traced) and len(node.outputs) == 1 and self._record(name, value, route):
+                self.values[name], self._routes[name] = self._leaf(name), _Route()
+            elif route.distance <= _FARTHEST:
+                self._push(self.graph.data_consumers(name))
 
-    def _is_frozen_split(self, node: Node, rows: Any, sizes: Any = None) -> bool:
-        """Fixed, unequal shares of rows that the routing has sorted."""
-        return (
-            sizes is not None
-            and self.graph.source(node.inputs[1]) is Source.CONSTANTS
-            and node.inputs[0] in self.routed
-            and isinstance(rows, Cells)
-            and (rows.ndim, rows.axis, node.attributes.get("axis", 0)) == (2, 1, 0)
-            and len(node.outputs) == self.probe.logits.shape[1]
-            and (len(set(sizes.tolist())) > 1 or sizes.sum() != len(rows.codes))
-        )
+    def _with_tokens(self, known: Any) -> Any:
+        """Without tokens there is nothing to get wrong, so a Slice of the first has a size of 1."""
+        if not isinstance(known, np.ndarray) or known.dtype != object:
+            return known
+        first = at_most_one(self.context.tokens)
+        return folding.size_array([1 if size == first else size for size in known.flat]).reshape(known.shape)
 
-    def _stand_in(self, node: Node, position: int, value: Any) -> Any:
-        """What can take the place of an unknown input: its outline, or its rows as a term of a sum."""
-        if not isinstance(value, Unknown) or isinstance(value.cause, OriginalFails) or node.op == "If":
-            return value
-        name = node.inputs[position]
-        if name in self.routed and name in self.from_rows:
-            return value
-        if node.op in SHAPE_READERS or (node.op, position) == ("CastLike", 1):
-            return self.probe.shapes.outline(name) or value
-        joins_sum = node.outputs[0] in self.routed and node.outputs[0] in self.from_rows
-        if joins_sum and name not in self.routed and position in _ACCUMULATORS.get(node.op, ()):
-            outline = self.probe.shapes.outline(name)
-            if outline and is_float(outline.dtype) and math.prod(outline.shape[:-1]) == self.count:
-                return self._rows(self.algebra.make("foreign", name), outline)
-        return value
+    def _advance(self, nodes: list[Node]) -> None:
+        self._push(nodes)
+        while self._frontier:
+            node = self.graph.nodes[heapq.heappop(self._frontier)[1]]
+            if node.op in _FOLLOWED:
+                self[next(filter(None, node.outputs))]
+            else:
+                self.faults.setdefault(node, Fault(Declined(f"{node.proto.op_type} is not understood", node), True))
 
-    def failed(self, node: Node, inputs: list[Any], cause: Declined) -> Any:
-        """An unknown step of the router yields fresh routing numbers, which only a kept router can explain."""
-        name = node.outputs[0]
-        outline = None if isinstance(cause, OriginalFails) else self._router_outline(name)
-        if outline is None or not is_float(outline.dtype):
-            return Unknown(cause)
-        if not any(math.prod(outline.shape[:axis]) == self.count for axis in range(len(outline.shape) + 1)):
-            return Unknown(cause)
-        self.chooser.choices.append(choices.Choice(node, None))
-        columns = range(math.prod(outline.shape) // self.count)
-        return self._numbers([self.algebra.make("opaque", name, column) for column in columns], outline)
+    def _push(self, nodes: list[Node]) -> None:
+        for node in nodes:  # a Range between two counts waits for the sort whose rows it names
+            heapq.heappush(self._frontier, (node.op == "Range", node.index))
 
-    def _router_outline(self, name: str) -> Any:
-        """The outline of a value that can be part of the router: free of rows, and no larger than the logits."""
-        outline = self.probe.shapes.outline(name) if name in self.routed and name not in self.from_rows else None
-        return outline if outline is not None and math.prod(outline.shape) <= self.probe.logits.size else None
+    def _record(self, name: str, value: Traced, route: _Route) -> bool:
+        """Returns whether the value ends a block."""
+        cell = value.first
+        if not cell.work or value.dims(Kind.SELECTION):
+            return False
+        slots = len(cell.indices | cell.covered.keys())
+        is_whole = not value.dims(Kind.LANES) and slots >= max(self.context.slots, 2) and merging.is_complete(cell)
+        self.outcomes.append(Outcome(name, value, route.products, is_whole))
+        return is_whole
 
-    def _rows(self, formula: Formula, outline: Outline) -> Cells:
-        codes = encode(np.array(formula.id), np.arange(self.count)).reshape(*outline.shape[:-1], 1)
-        return Cells(self.algebra, codes, outline.dtype, codes.ndim - 1, outline.shape[-1])
+    def _leaf(self, name: str, failure: Unknown | None = None) -> Traced | Unknown:
+        self.leaves.add(name)
+        node = self.graph.producers.get(name)
+        if node and node.op not in _FOLLOWED and not self._is_outside(node):
+            self.faults.setdefault(node, Fault(Declined(f"{node.proto.op_type} is not understood", node), False))
+        try:
+            if (outline := self.statics.outline(name)) is None:
+                raise Declined(f"reads {name!r}, whose shape cannot be worked out")
+            has_channels = any(reader.op == "Conv" for reader in self.graph.consumers[name])
+            return leaf(self.context, name, outline, 1 if has_channels else None)
+        except Declined as declined:
+            return failure or Unknown(declined)
 
-    def _numbers(self, formulas: list[Formula], outline: Outline) -> Cells:
-        codes = encode(np.array([formula.id for formula in formulas]), np.arange(self.count)[:, None])
-        return Cells(self.algebra, codes.reshape(outline.shape), outline.dtype)
+    def _special(self, node: Node, inputs: list[Any]) -> Any:
+        """The rules that look beyond one node."""
+        if node.op == "ReduceSum" and isinstance(inputs[0], products.Unsummed):
+            return products.sum_of_products(self.context, node, inputs[0], *map(folding.elements, inputs[1:]))
+        readers = [reader.op for reader in self.graph.consumers[node.outputs[0]]]
+        if node.op == "Mul" and readers == ["ReduceSum"]:
+            for data, weights in (inputs, inputs[::-1]):
+                if isinstance(data, Traced) and not products.holds_weights(data) and products.holds_weights(weights):
+                    return products.Unsummed(data, weights)
+        if node.op == "Gather" and isinstance(inputs[0], Traced):
+            if (
+                node.inputs[0] not in self.graph.producers
+                and not inputs[0].dims(Kind.TOKENS)
+                and len(inputs[0].axes) > 2
+            ):
+                raise Diagnosed(f"takes the experts' weights from the input {node.inputs[0]!r}; they must be constants")
+            return self._busy_expert(node, *inputs)
+        return None
+
+    def _busy_expert(self, node: Node, listed: Traced, position: Any) -> Any:
+        """One entry of a list of the busy experts, of which the model takes so many."""
+        axis = layout.axis_index(node.attributes.get("axis", 0), len(listed.axes))
+        factors = listed.axes[axis]
+        if not isinstance(position, np.ndarray) or len(factors) != 1 or not factors[0].selection:
+            return None
+        if factors[0].selection.keys or factors[0].selection.whole or position.size != 1 or position.item() < 0:
+            return None
+        siblings = (n for n in self.graph.consumers[node.inputs[0]] if n.op == "Gather" and n.scope == node.scope)
+        taken = (self.statics[n.inputs[1]] for n in siblings if n.attributes == node.attributes)
+        needed = 1 + max(int(entry.max()) for entry in taken if isinstance(entry, np.ndarray))
+        whole = selections.assume_all_found(self.context, listed, listed.dims_of(axis)[0], needed)
+        return RULES["Gather"](self.context, node, whole, position)
+
+
+def _is_known(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_known, value))
+    return value is None or isinstance(value, Outline) or layout.is_constant(value)
+
+
+def _multiplies(node: Node, values: dict[str, Any]) -> bool:
+    is_sum_of_products = node.op == "ReduceSum" and isinstance(values.get(node.inputs[0]), products.Unsummed)
+    return node.op in products.RULES or node.op in contrib.OPERATORS or is_sum_of_products

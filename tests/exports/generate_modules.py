@@ -72,7 +72,7 @@ def _base_cases():
         yield _case(f"top1_{router.__name__}_gather", "gather", spell.gather_per_slot, router, k=1)
     for router in (spell.masked_softmax, spell.l1_sigmoid, spell.sorted_slice, spell.temperature, spell.log_softmax):
         yield _case(f"router_{router.__name__}", "gather", spell.gather_einsum, router)
-    yield _case("router_softplus", "gather", spell.gather_einsum, spell.softplus, expect="fuse-experts")
+    yield _case("router_softplus", "gather", spell.gather_einsum, spell.softplus)
     yield _case("gather_unweighted_mean", "gather", spell.gather_unweighted_mean, expect="fuse-or-leave")
     yield _case("all_chosen", "gather", spell.gather_einsum, k=4, expect="fuse-or-leave")
 

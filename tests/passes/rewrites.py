@@ -4,7 +4,7 @@ import string
 
 import onnx
 
-from moe_fuse.passes.functions import rename_values
+from moe_fuse.graph.names import rename_values
 from tests.passes.editing import attributes
 
 SHARE = 0.15

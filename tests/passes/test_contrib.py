@@ -52,7 +52,7 @@ def test_qmoe(bits, block_size, tmp_path):
     assert [(b["status"], b.get("weights"), b.get("lossy")) for b in report["blocks"]] == [
         ("fused", f"int{bits}", False)
     ]
-    assert "renormalises" in report["blocks"][0]["notes"][0]
+    assert any("renormalises" in note for note in report["blocks"][0]["notes"])
     assert_agree(model, fused, [FEED])
 
 

@@ -11,7 +11,7 @@ from tests.passes.running import EXACT, TOLERANCES, assert_agree, fuse, statuses
 FUSED_OPERATORS = {"MoERouter", "MoEDispatch", "GroupedMatmul", "MoECombine", "GroupedMatmul_2"}
 
 
-@for_exports(lambda export: export.expect == "fuse" or export.form == "contrib")
+@for_exports(lambda export: export.expect == "fuse" or export.form == "contrib" or "layernorm" in export.name)
 def test_fuses_with_its_router_and_agrees(export, tmp_path):
     original = onnx.load(export.path)
     report, fused = fuse(export.path, tmp_path)
@@ -31,7 +31,7 @@ def test_fuses_with_its_router_and_agrees(export, tmp_path):
     before = {node.SerializeToString() for node in original.graph.node}
     assert all(node.SerializeToString() in before for node in fused.graph.node if node not in new)
     assert sum(node.op_type == "MoERouter" for node in new) == export.blocks
-    assert len(new) <= 16 * export.blocks
+    assert len(new) <= (32 if "row-wise" in report["blocks"][0]["description"] else 16) * export.blocks
 
     again = moe_fuse.fuse(report["output"], tmp_path / "again.onnx")
     assert (again["already_fused"], again["blocks"], again["output"]) == (True, [], None)
@@ -60,10 +60,9 @@ def test_a_model_without_moe_is_left(export, tmp_path):
     ("name", "words"),
     [
         ("broken_deepseekv3_missing_experts", ["lacks experts", "of 8", "export again"]),
-        ("broken_granitemoe_frozen_split", ["frozen", "overwrites", "export again"]),
-        ("near_switch_capacity", ["capacity"]),
-        ("near_expert_layernorm", ["LayerNormalization"]),
-        ("near_odd_activation", ["unlike expert"]),
+        ("broken_granitemoe_frozen_split", ["frozen", "export again"]),
+        ("near_switch_capacity", ["CumSum", "different tokens"]),
+        ("near_odd_activation", ["expert 4 has Tanh", "unlike expert 0"]),
     ],
 )
 def test_a_declined_block_names_its_node_and_reason(name, words, tmp_path):

@@ -68,10 +68,34 @@ def test_weights_behind_constant_operators(stack, tmp_path):
     assert_agree(model, fused, [FEED])
 
 
-def test_rounding_to_16_bits_in_a_float32_model_is_an_extra_operation(tmp_path):
-    def rounded(s, x):
-        return s.op("Cast", s.op("Cast", s.op("Relu", x), to=TensorProto.FLOAT16), to=TensorProto.FLOAT)
+def _rounded(s, x):
+    return s.op("Cast", s.op("Cast", s.op("Relu", x), to=TensorProto.FLOAT16), to=TensorProto.FLOAT)
 
+
+def _rms_norm(s, x):
+    return s.op("Div", x, s.op("Sqrt", s.op("Add", s.op("ReduceMean", s.op("Mul", x, x), [-1]), 1e-6)))
+
+
+def _own_scale(s, x):
+    return s.op("Mul", x, s.op("Gather", s.weights(EXPERTS, 1, HIDDEN), s.ids))
+
+
+@pytest.mark.parametrize(
+    ("step", "kept"),
+    [
+        (_rounded, "Cast"),
+        (_rms_norm, "ReduceMean"),
+        (_own_scale, "Mul"),
+        (lambda s, x: s.op("Softsign", x), "Softsign"),
+        (lambda s, x: s.op("Min", s.op("Mul", x, s.op("Sigmoid", x)), 0.5), "Min"),
+        (lambda s, x: s.op("Sub", s.op("Add", s.op("Relu", x), 64.0), 64.0), "Sub"),
+    ],
+)
+def test_any_other_step_stays_between_the_products(step, kept, tmp_path):
     sketch = Sketch()
-    report, _ = fuse(sketch.model(sketch.block(activation=rounded)), tmp_path)
-    assert "Cast rounds to 16 bits" in report["blocks"][0]["reason"]
+    model = sketch.model(sketch.block(activation=step))
+    report, fused = fuse(model, tmp_path)
+    assert statuses(report) == ["fused"], report["blocks"]
+    assert "row-wise steps" in report["blocks"][0]["description"]
+    assert kept in {node.op_type for node in fused.graph.node}
+    assert_agree(model, fused, [FEED], 1e-3 if step is _rounded else 2e-5)

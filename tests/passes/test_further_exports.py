@@ -11,29 +11,25 @@ from tests.corpus import FURTHER_EXPORTS, for_exports
 from tests.passes.running import EXACT, TOLERANCES, assert_agree, fuse, statuses
 
 STATUSES = {"fuse": "fused", "fuse-experts": "experts-fused"}
-# What the report must say of each export that cannot be fused whole.
+# What the report must say of each export that is not fused whole.
 REASONS = {
-    "longcat_flash_v527_batched_mm_hf": "experts that compute nothing",
-    "mixtral_loop_ts_dynamic_int8": "DynamicQuantizeLinear",
+    "longcat_flash_v527_batched_mm_hf": "changed after the choice",
+    "mixtral_loop_ts_dynamic_int8": "DynamicQuantizeLinear is not understood",
     "nemotron_h_v527_eager_ts": "frozen while tracing",
-    "own_gather_unweighted_mean_ts": "never weighted",
     "own_near_capacity_ts": "capacity",
-    "own_near_clamped_outputs_ts": "clip",
-    "own_near_cumulative_capacity_ts": "capacity",
+    "own_near_cumulative_capacity_ts": "the router stays as it is: CumSum",
     "own_near_expert_choice_ts": "ranks tokens against each other",
     "own_near_last_expert_wins_ts": "overwrites",
-    "own_near_leaky_relu_ts": "LeakyRelu",
-    "own_near_merged_weights_ts": "MatMul",
-    "own_near_small_weights_dropped_ts": "the router stays",
-    "own_near_swapped_slots_ts": "do not all meet the same weights",
+    "own_near_merged_weights_ts": "understood",
     "own_near_widths_ts": "unlike expert 0",
+    "own_threshold_mask_ts": "--ties lower",
 }
 
 
 @for_exports(lambda export: export.name not in REASONS, among=FURTHER_EXPORTS)
 def test_fuses_and_agrees(export, tmp_path):
     report, fused = fuse(export.path, tmp_path)
-    assert statuses(report) == [STATUSES[export.expect]] * export.blocks
+    assert statuses(report) == [STATUSES.get(export.expect, "fused")] * export.blocks
     onnx.checker.check_model(report["output"])
     feeds = [export.inputs(), *(InputMaker(fused).make(1, seed) for seed in range(4))]
     assert_agree(export.path, fused, feeds, TOLERANCES.get(export.dtype, EXACT))
@@ -46,6 +42,13 @@ def test_a_near_miss_is_declined_or_kept_exactly(export, tmp_path):
     assert all(REASONS[export.name] in block["reason"] for block in report["blocks"]), report["blocks"]
     if fused:
         assert_agree(export.path, fused, [export.inputs()])
+
+
+def test_a_threshold_is_a_top_k_once_the_user_accepts_our_ties(tmp_path):
+    export = FURTHER_EXPORTS["own_threshold_mask_ts"]
+    report, fused = fuse(export.path, tmp_path, ties="lower")
+    assert statuses(report) == ["fused"]
+    assert_agree(export.path, fused, [export.inputs()])
 
 
 def _onnxslim(model, folder):
@@ -68,7 +71,7 @@ def _graphsurgeon(model, folder):
     return onnx_graphsurgeon.export_onnx(graph, ir_version=model.ir_version)
 
 
-@pytest.mark.parametrize("optimiser", [_onnxslim, _onnxruntime, _graphsurgeon])
+@pytest.mark.parametrize("optimiser", [pytest.param(_onnxslim, marks=pytest.mark.release), _onnxruntime, _graphsurgeon])
 @for_exports(lambda export: export.expect == "fuse")
 def test_an_optimised_corpus_file_still_fuses(export, optimiser, tmp_path):
     optimised = optimiser(onnx.load(export.path), tmp_path)

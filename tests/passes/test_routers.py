@@ -46,9 +46,9 @@ def _unit_length(s, logits):
         (_lp_normalised, "fused"),
         (_spelled_out_softmax, "fused"),
         (_sigmoid_of_the_best, "fused"),
-        (_scale_for_each_expert, "experts-fused"),
+        (_scale_for_each_expert, "fused"),
         (_worst_experts, "experts-fused"),
-        (_unit_length, "experts-fused"),
+        (_unit_length, "fused"),
     ],
 )
 def test_router(router, status, tmp_path):

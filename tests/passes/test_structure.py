@@ -49,19 +49,21 @@ def test_a_weight_that_others_read_stays(tmp_path):
 
 def _one_odd_block():
     sketch = Sketch()
-    return sketch.model(sketch.block(sketch.block(sketch.block(), lambda s, x: s.op("Softsign", x))))
+    first = sketch.block()
+    second, hidden = sketch.block(first), sketch.hidden
+    return sketch.model(sketch.block(second), hidden)
 
 
 def test_a_declined_block_does_not_stop_the_others(tmp_path):
     report, fused = fuse(_one_odd_block(), tmp_path)
     assert statuses(report) == ["fused", "declined", "fused"]
-    assert report["blocks"][1]["node"].startswith("Softsign")
+    assert report["blocks"][1]["node"].startswith("Relu")
     assert_agree(_one_odd_block(), fused, [FEED])
 
 
 def test_nor_does_a_fault_in_the_pass(tmp_path, monkeypatch):
-    steps = iter([lambda survey: {}["key"], read.describe])
-    monkeypatch.setattr(read, "describe", lambda survey: next(steps)(survey))
+    steps = iter([lambda *_: {}["key"], read.describe])
+    monkeypatch.setattr(read, "describe", lambda *given: next(steps)(*given))
     sketch = Sketch()
     onnx.save(sketch.model(sketch.block(sketch.block())), tmp_path / "model.onnx")
     report = moe_fuse.fuse(tmp_path / "model.onnx")

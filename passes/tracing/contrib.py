@@ -1,0 +1,184 @@
+"""onnxruntime's own fused operators, `com.microsoft::MoE` and `QMoE`, as its CPU provider computes them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from moe_fuse.arrays import FLOAT32
+from moe_fuse.passes import quantised
+from moe_fuse.passes.declined import Declined
+from moe_fuse.passes.graph import Node
+from moe_fuse.passes.tracing import algebra, folding, formulas, layout, rows
+from moe_fuse.passes.tracing.algebra import apply
+from moe_fuse.passes.tracing.alignment import align
+from moe_fuse.passes.tracing.context import Context
+from moe_fuse.passes.tracing.formulas import with_number
+from moe_fuse.passes.tracing.terms import Choice, Term, chosen_id, const
+from moe_fuse.passes.tracing.traced import Factor, Kind, Traced, cell_array, factor_of
+from moe_fuse.passes.weights import Lazy, lazy
+
+# The inputs after the rows and the logits.
+OPERATORS = {
+    "com.microsoft.MoE": ("weights1", "bias1", "weights2", "bias2", "weights3", "bias3"),
+    "com.microsoft.QMoE": (
+        *(f"{part}{layer}" for layer in "123" for part in ("weights", "scales", "bias")),
+        *(f"zero_points{layer}" for layer in "123"),
+        "mix",
+    ),
+}
+_ACTIVATIONS: dict[str, Callable[[Term], Term]] = {
+    "gelu": lambda x: formulas.gelu(x, "tanh"),
+    "geglu": lambda x: formulas.gelu(x, "tanh"),
+    "identity": lambda x: x,
+    "relu": lambda x: apply("Relu", x),
+    "relu2": lambda x: with_number("Pow", apply("Relu", x), 2),
+    "silu": formulas.silu,
+}
+_READ = {
+    *("accuracy_level", "activation_alpha", "activation_beta", "activation_type", "block_size", "expert_weight_bits"),
+    *("k", "normalize_routing_weights", "swiglu_fusion", "swiglu_limit", "swiglu_limit_after_activation"),
+    *(f"fc{layer}_expert_weight_bits" for layer in "123"),
+}
+_NEUTRAL = {"quant_type": ("int",), "weights_prepacked": (0, -1)}
+_ALWAYS_NORMALISES = (
+    "onnxruntime's CPU QMoE renormalises even with normalize_routing_weights=0; so does the fused block"
+)
+_REVERSED = "onnxruntime gives a tie to the higher id, so the fused block numbers the experts from the other end"
+_SMALLEST_SHARE = 1e-8  # QMoE passes over an expert whose weight is no larger
+
+
+def mixture(context: Context, node: Node, x: Any, logits: Any, *given: Any) -> Traced:
+    for name, value in node.attributes.items():
+        if name not in _READ and value not in _NEUTRAL.get(name, (0,)):
+            raise Declined(f"has {name}={value}, which is not supported")
+    roles = OPERATORS[node.op]
+    inputs = {role: value for role, value in zip(roles, given, strict=False) if value is not None}
+    mix = inputs.pop("mix", None)
+    if any(value is not None for value in given[len(roles) :]) or not all(map(layout.is_constant, inputs.values())):
+        raise Declined("has an input that is not a constant weight, scale or bias")
+    flat = x.reshape((context.tokens, x.shape[-1]))
+    row, keys, *shares = (_row_of(context, value) for value in (flat, logits, *([] if mix is None else [mix])))
+
+    order = np.arange(keys.width)
+    if context.lower_ties:
+        context.changes_ties = True
+    else:
+        order, context.notes[_REVERSED] = order[::-1], None
+    ids, weights = _route(context, node, *(rows.part_of(term, order.tolist()) for term in (keys, *shares)))
+    # Whatever the model's type, onnxruntime holds these operators' hidden values and their sum in float32.
+    layers = _Layers(node, {role: lazy(value) for role, value in inputs.items()}, algebra.cast(row, FLOAT32), order)
+    results = (apply("Mul", layers.expert(slot), weight) for slot, weight in zip(ids, weights, strict=True))
+    total = algebra.cast(algebra.add(*results), row.dtype)
+    axes = (factor_of(Kind.TOKENS, context.tokens), factor_of(Kind.FEATURES, row.width))
+    return Traced(axes, cell_array([total], [1] * sum(map(len, axes))), row.dtype).reshape(x.shape)
+
+
+def _row_of(context: Context, value: Traced) -> Term:
+    """That of a tensor [tokens, numbers]."""
+    tokens = factor_of(Kind.TOKENS, context.tokens)
+    value = value.merged()
+    if len(value.axes) != 2 or value.axes[0] != tokens or not value.axes[1]:
+        raise Declined("has rows and logits that are not of the same tokens")
+    if value.axes[1] == (Factor(Kind.FEATURES, value.shape[1]),) and value.first.width == value.shape[1]:
+        return value.first
+    [value] = align(context, [value.without_features(value.dims_of(1))])
+    return rows.joined(value.spelled_out(value.dims_of(1)).ravel().tolist())
+
+
+def _route(context: Context, node: Node, logits: Term, mix: Term | None = None) -> tuple[list[Term], list[Term]]:
+    count, normalises = node.attributes.get("k", 1), node.attributes.get("normalize_routing_weights", 0)
+    if not 0 < count <= logits.width:
+        raise Declined(f"has k={count} for {logits.width} experts")
+    keys = algebra.cast(logits, FLOAT32)
+    if node.op == "com.microsoft.MoE":
+        keys = rows.along("Softmax", keys, keys.width)
+    choice = Choice(keys, count, node)
+    ids = [chosen_id(choice, rank) for rank in range(count)]
+    picked = [rows.pick(keys if mix is None else algebra.cast(mix, FLOAT32), slot) for slot in ids]
+    total = algebra.add(*picked)
+    if node.op == "com.microsoft.MoE":
+        return ids, [apply("Div", share, total) for share in picked] if normalises else picked
+    if mix is None:
+        if not normalises:
+            context.notes[_ALWAYS_NORMALISES] = None
+        shares = rows.along("Softmax", rows.joined(picked), count)
+        return ids, [rows.part_of(shares, [rank]) for rank in range(count)]
+    zero = const(0, FLOAT32)
+    if normalises:
+        picked = [algebra.where(apply("Equal", total, zero), zero, apply("Div", share, total)) for share in picked]
+    return ids, [algebra.where(with_number("Greater", share, _SMALLEST_SHARE), share, zero) for share in picked]
+
+
+class _Layers:
+    def __init__(self, node: Node, inputs: dict[str, Lazy], row: Term, order: np.ndarray) -> None:
+        self._node, self._inputs, self._row, self._order = node, inputs, row, order
+        self._kind = node.attributes.get("activation_type", "relu")
+        if self._kind not in _ACTIVATIONS and self._kind != "swiglu":
+            raise Declined(f"has the activation {self._kind!r}, which is not supported")
+        self._is_packed = self._kind in ("swiglu", "geglu") and "weights3" not in inputs
+        hidden = self._count("2") // row.width
+        self._shapes = {
+            "1": (hidden * (1 + self._is_packed), row.width),
+            "2": (row.width, hidden),
+            "3": (hidden, row.width),
+        }
+
+    def expert(self, slot: Term) -> Term:
+        gate, up = self._layer("1", self._row, slot), None
+        if "weights3" in self._inputs:
+            up = self._layer("3", self._row, slot)
+        elif self._is_packed:
+            width, half = gate.width, gate.width // 2
+            in_halves = self._node.attributes.get("swiglu_fusion", 0) == 2
+            parts = (range(half), range(half, width)) if in_halves else (range(0, width, 2), range(1, width, 2))
+            gate, up = (rows.rearranged(gate, width, rows.digit_change([width], [0], {0: part})) for part in parts)
+        if self._kind == "swiglu" and up:
+            return self._layer("2", self._swiglu(gate, up), slot)
+        hidden = _ACTIVATIONS[self._kind](gate)
+        return self._layer("2", apply("Mul", hidden, up) if up else hidden, slot)
+
+    def _swiglu(self, gate: Term, up: Term) -> Term:
+        get = self._node.attributes.get
+        limit, alpha = get("swiglu_limit", math.inf), get("activation_alpha", 1.0)
+        if get("swiglu_limit_after_activation"):
+            gate = with_number("Min", formulas.silu(gate, alpha), limit)
+        else:
+            gate = formulas.silu(with_number("Min", gate, limit), alpha)
+        up = with_number("Min", with_number("Max", up, -limit), limit)
+        return apply("Mul", gate, with_number("Add", up, get("activation_beta", 0.0)))
+
+    def _layer(self, layer: str, row: Term, slot: Term) -> Term:
+        matrices = folding.cast(self._matrices(layer), row.dtype).take(self._order, 0)
+        result = rows.product(row, algebra.weights(matrices, slot))
+        if (bias := self._inputs.get(f"bias{layer}")) is None:
+            return result
+        biases = folding.cast(bias, row.dtype).reshape(matrices.shape[:2]).take(self._order, 0)
+        return apply("Add", result, algebra.weights(biases, slot))
+
+    def _bits(self, layer: str) -> int:
+        get = self._node.attributes.get
+        return int(get(f"fc{layer}_expert_weight_bits", get("expert_weight_bits", 4)))
+
+    def _count(self, layer: str) -> int:
+        """Of one expert's weights."""
+        stored = math.prod(self._inputs[f"weights{layer}"].shape[1:])
+        return stored if self._node.op == "com.microsoft.MoE" else stored * 8 // self._bits(layer)
+
+    def _matrices(self, layer: str) -> Lazy:
+        """[experts, outputs, inputs]. Older files declare the last two the other way round, over the same bytes."""
+        weights, (outputs, inputs) = self._inputs[f"weights{layer}"], self._shapes[layer]
+        shape = (len(self._order), outputs, inputs)
+        if weights.shape[0] != shape[0] or weights.shape[1] not in shape[1:] or self._count(layer) != outputs * inputs:
+            raise Declined(f"has weights of shape {list(weights.shape)} where {list(shape)} is expected")
+        if self._node.op == "com.microsoft.MoE":
+            return weights.reshape(shape)
+        if weights.shape[1] != outputs:
+            raise Declined("has quantised weights in the older order of axes, whose meaning is not defined")
+        scales = self._inputs[f"scales{layer}"]
+        block_size = (
+            inputs if scales.ndim == 2 else self._node.attributes.get("block_size") or inputs // scales.shape[2]
+        )
+        zero_points = self._inputs.get(f"zero_points{layer}")
+        return quantised.packed_matrices(shape, self._bits(layer), block_size, weights, scales, zero_points)
