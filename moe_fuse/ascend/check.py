@@ -1,7 +1,7 @@
 """Runs the written model on a stock onnxruntime: beside the fused model, and for the self-test's answers."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypedDict
@@ -43,13 +43,25 @@ class Agreement(TypedDict):
 class Written:
     """The lowered model in its folder."""
 
-    def __init__(self, fused: ModelFile, path: Path) -> None:
+    def __init__(self, fused: ModelFile, paths: Sequence[Path]) -> None:
+        """`paths` are those of its stages."""
         self._fused = fused
         self._outputs = [value.name for value in fused.proto.graph.output]
-        lowered = from_atc(onnx.load(path, load_external_data=False))
-        self._choices = [name for name in _expert_choices(fused.proto, lowered) if name not in self._outputs]
-        self._lowered = Reference(_with_outputs(lowered, self._choices), path.parent)
-        self._tolerance = max(_TOLERANCES.get(dtype, tolerances.FLOAT32) for dtype in self._lowered.dtypes)
+        self._choices: list[str] = []
+        self._stages = []
+        for path in paths:
+            lowered = from_atc(onnx.load(path, load_external_data=False))
+            choices = [name for name in _expert_choices(fused.proto, lowered) if name not in self._outputs]
+            self._choices += choices
+            self._stages.append(Reference(_with_outputs(lowered, choices), path.parent))
+        dtypes = {dtype for stage in self._stages for dtype in stage.dtypes}
+        self._tolerance = max(_TOLERANCES.get(dtype, tolerances.FLOAT32) for dtype in dtypes)
+
+    def _run(self, feed: Mapping[str, Array]) -> list[Array]:
+        values = dict(feed)
+        for stage in self._stages:
+            values.update(zip(stage.outputs, stage.run(values), strict=True))
+        return [values[name] for name in self._outputs + self._choices]
 
     def check(self) -> Agreement:
         """Raises CheckError if the models disagree, and another MoeFuseError if the fused one cannot be run."""
@@ -60,7 +72,7 @@ class Written:
         for seed in range(_ATTEMPTS):
             feed = InputMaker(fused.proto).make(_TOKENS, seed)
             expected = reference.run(feed, self._outputs + self._choices)
-            agreement = _compare(expected, self._lowered.run(feed), len(self._outputs), tolerance)
+            agreement = _compare(expected, self._run(feed), len(self._outputs), tolerance)
             error = agreement["worst_error" if agreement["exact"] else "median_error"]
             if np.isfinite(agreement["worst_error"]) and error <= tolerance:
                 return agreement
@@ -84,7 +96,7 @@ class Written:
         for entry in entries[:_LISTED_EXAMPLES] or [0]:
             made = examples.feed_within(self._fused.proto, shapes, _EXAMPLE_TOKENS, entry)
             feed = {name: answers.compressible(values) for name, values in made.items()}
-            results = dict(zip(self._outputs, self._lowered.run(feed), strict=False))
+            results = dict(zip(self._outputs, self._run(feed), strict=False))
             found.append(answers.Example(feed, results, self._tolerance, self._tolerance != tolerances.FLOAT32))
         return found
 
@@ -98,7 +110,8 @@ def _expert_choices(fused: onnx.ModelProto, lowered: onnx.ModelProto) -> list[st
 
 def _with_outputs(model: onnx.ModelProto, names: Sequence[str]) -> onnx.ModelProto:
     extended = copy.deepcopy(model)
-    extended.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    present = {value.name for value in model.graph.output}
+    extended.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in present)
     return extended
 
 

@@ -7,16 +7,20 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
+import onnx
+
 from moe_fuse.arrays import FLOAT32
 from moe_fuse.ascend import limits, operators
 from moe_fuse.ascend.check import Agreement, Written
 from moe_fuse.ascend.lowering import Draft, for_atc, lower
-from moe_fuse.ascend.toolchain import answers, driver, examples, folder, parts, preflight, unrecorded
+from moe_fuse.ascend.toolchain import answers, driver, examples, folder, parts, preflight, stages, unrecorded
 from moe_fuse.ascend.toolchain.shapes import Shapes, choose_shapes, left_free
+from moe_fuse.ascend.toolchain.stages import Stage
 from moe_fuse.checking.sessions import has_fused_nodes
 from moe_fuse.choices import ChipType
 from moe_fuse.errors import CheckError, MoeFuseError
 from moe_fuse.files import ModelFile, open_model, staged_folder
+from moe_fuse.files.folders import StagedFolder
 from moe_fuse.fusion import fuse
 from moe_fuse.graph import facts, walk
 from moe_fuse.report import BlockReport, Progress, recorded_blocks, silent
@@ -38,6 +42,8 @@ class Conversion:
     agreement: Agreement | None  # None if it was not checked, and then a note says why
     # For each slow choice, such as "float32", the options that would replace it.
     faster: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    stages: list[Stage] = dataclasses.field(default_factory=list)
+    outputs: list[str] = dataclasses.field(default_factory=list)
 
 
 def emit(
@@ -51,6 +57,7 @@ def emit(
     atc_flags: Sequence[str] = (),
     allowed_operators: Collection[str] = (),
     checked: bool = True,
+    devices: int | None = None,
     progress: Progress = silent,
 ) -> Conversion:
     """Fills the folder `output` with all that ATC needs. If anything fails, an earlier output stays as it was."""
@@ -60,28 +67,43 @@ def emit(
     flags = driver.atc_flags(soc, shapes, atc_flags)
     with staged_folder(Path(output), source.files) as staged:
         staged.adopt(unrecorded.files_in(Path(output)))
-        staged.check_free([folder.MODEL, folder.SCRIPT, folder.SUMMARY])
+        staged.check_free([*[folder.MODEL] * (devices is None), folder.SCRIPT, folder.SUMMARY])
         fused = _fused(source, staged.scratch / "fused.onnx", progress)
         progress("Lowering", 0, 0)
         draft = lower(fused, dtype, allowed_operators)
         if free := left_free(shapes, input_shape):
             more = f" and {len(free) - 1} more" if free[1:] else ""
             draft.notes.append(f"Input {free[0]!r}{more} may still take any size; --input-shape can fix that too.")
-        lowered = for_atc(draft.proto)
         if problems := preflight.find_problems(
-            lowered, listed_shapes=bool(shapes.listed), allowed=allowed_operators, obstacles=draft.obstacles
+            for_atc(draft.proto),
+            listed_shapes=bool(shapes.listed),
+            allowed=allowed_operators,
+            obstacles=draft.obstacles,
         ):
             raise preflight.PreflightError(problems)
-        path = folder.write_model(staged.path, lowered, draft.constants, progress, staged.name_by_content)
-        agreement, runs = _check(Written(fused, path), shapes, draft.notes, progress) if checked else (None, [])
+        planned = stages.plan(draft, shapes, soc, devices)
+        paths = [_write_stage(staged, stage, for_atc(proto), draft, progress) for stage, proto in planned]
+        agreement, runs = _check(Written(fused, paths), shapes, draft.notes, progress) if checked else (None, [])
         progress("Writing the self-test", 0, 0)
         answers.write(staged.path, runs, *parts.parts_of(draft.proto, draft.types), driver.shared_flags(flags))
-        folder.write_package(staged.path, soc, flags)
+        folder.write_package(
+            staged.path, soc, {stage.folder: driver.atc_flags(soc, stage.shapes, atc_flags) for stage, _ in planned}
+        )
         blocks, faster = recorded_blocks(fused.proto), _faster_options(fused, draft, dtype, shapes)
-        conversion = Conversion(soc, dtype, shapes, blocks, draft.notes, agreement, faster)
+        outputs = [value.name for value in draft.proto.graph.output]
+        conversion = Conversion(
+            soc, dtype, shapes, blocks, draft.notes, agreement, faster, [stage for stage, _ in planned], outputs
+        )
         (staged.path / folder.SUMMARY).write_text(json.dumps(dataclasses.asdict(conversion), indent=2))
-        staged.publish(last=[folder.MODEL])
+        staged.publish(last=[str(path.relative_to(staged.path)) for path in paths])
     return conversion
+
+
+def _write_stage(staged: StagedFolder, stage: Stage, model: onnx.ModelProto, draft: Draft, progress: Progress) -> Path:
+    def rename(weights: Path) -> str:
+        return staged.name_by_content(str(weights.relative_to(staged.path)))
+
+    return folder.write_model(staged.path / stage.folder, model, draft.constants, progress, rename)
 
 
 def _fused(source: ModelFile, path: Path, progress: Progress) -> ModelFile:

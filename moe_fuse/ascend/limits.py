@@ -22,6 +22,8 @@ CHIPS = {
     "Ascend910B4-1": Chip(20, 40),
 }
 
+MEMORY_GIB = {soc: 32 if soc.startswith("Ascend910B4") else 64 for soc in CHIPS}
+
 MAX_EXPERTS = 512
 MAX_FEATURES = 65535  # The cube's loads hold a row's length in 16 bits.
 

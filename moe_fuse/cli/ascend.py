@@ -35,6 +35,9 @@ def ascend(
     allow_op: Annotated[
         list[str] | None, typer.Option(metavar="TYPE", help="An operator that you know your CANN reads. Repeatable.")
     ] = None,
+    devices: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Cut the model by layers into DIR/stage0 and so on.")
+    ] = None,
     check: Annotated[bool, typer.Option(help="Run the lowered model beside the fused one, on the CPU.")] = True,
 ) -> None:
     """Converts an original or fused model to an .om for an Ascend Atlas A2, with our kernels for its MoE blocks.
@@ -62,16 +65,18 @@ def ascend(
                 atc_flags=atc_flags or (),
                 allowed_operators=allow_op or (),
                 checked=check,
+                devices=devices,
                 progress=progress,
             )
     except preflight.PreflightError as error:
         _say_problems(error.problems)
         raise
     _say_conversion(result)
-    written = ", ".join(str(output / name) for name in (folder.MODEL, folder.OPERATORS, folder.SCRIPT))
+    models = [Path(stage.folder, folder.MODEL) for stage in result.stages]
+    written = ", ".join(str(output / name) for name in (*models, folder.OPERATORS, folder.SCRIPT))
     terminal.say(f"Wrote {written} and {output / folder.SELFTEST}.")
     if result.faster:
-        chosen = {"--soc": soc, "--dtype": dtype}
+        chosen = {"--soc": soc, "--dtype": dtype, "--devices": devices}
         if "unbounded shapes" not in result.faster:
             chosen |= {"--input-shape": input_shape, "--dynamic-dims": dynamic_dims}
         words = [word for option, value in chosen.items() if value for word in (option, value)]
@@ -86,7 +91,8 @@ def ascend(
         return
     with terminal.progress() as progress:
         offline_model = driver.finish(output, progress, terminal.say)
-    terminal.say(f"Wrote {offline_model}.", "green")
+    others = " and one for each further stage" if models[1:] else ""
+    terminal.say(f"Wrote {offline_model}{others}.", "green")
     options = ["--backend", "om", *(["--dtype", dtype] if dtype else [])]
     terminal.say(
         f"To compare on the NPU with your own --inputs: {terminal.command_line('diff', model, offline_model, *options)}"
@@ -108,7 +114,7 @@ def _say_conversion(result: "Conversion") -> None:
     for block in declined:
         terminal.say(f"Left as it was, at node {block['node']!r}: {block['reason']}", "yellow")
     for note in result.notes:
-        terminal.say(note)
+        terminal.say(note, "yellow" if note.startswith("Warning") else "")
     terminal.say(f"The preflight passed, for {result.soc} and {result.shapes.kind} shapes.")
     if not (found := result.agreement):
         terminal.say("The lowered model's outputs were not checked.", "yellow")

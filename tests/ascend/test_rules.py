@@ -225,6 +225,11 @@ def test_indices_are_counted_from_the_start_only_where_they_may_be_negative(tmp_
     assert sorted(makers[node.input[1]] for node in nodes if node.op_type == "GatherElements") == ["Cast", "Where"]
 
 
+def test_an_output_that_no_input_reaches_is_tied_to_one(tmp_path):
+    draft = assert_lowers_faithfully(model_of("y = Neg(gamma)", 18), tmp_path, {"x": X})
+    assert any("x" in node.input for node in draft.proto.graph.node)
+
+
 def test_an_allowed_operator_stays_whole_unless_a_release_misreads_it(tmp_path):
     source = saved(model_of("c = Conv(x, filters) y = ReduceMax(c, one)", 18), tmp_path)
     kinds = {node.op_type for node in lower(source, allowed=["Conv", "ReduceMax"]).proto.graph.node}

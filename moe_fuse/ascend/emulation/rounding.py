@@ -31,6 +31,7 @@ class Reference:
 
     def __init__(self, model: onnx.ModelProto, data_folder: Path | None = None) -> None:
         self._model, self._data_folder = copy.deepcopy(model), data_folder
+        self.outputs = [value.name for value in model.graph.output]
         types = round_explicitly(self._model)
         self.dtypes = {dtype for name in types if (dtype := facts.dtype_of(types, name)) is not None}
 

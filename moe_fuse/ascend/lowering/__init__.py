@@ -6,10 +6,11 @@ from collections.abc import Collection
 import onnx
 
 from moe_fuse.arrays import BFLOAT16, FLOAT16
-from moe_fuse.ascend.lowering.draft import ATC_DOMAIN, Draft
+from moe_fuse.ascend.lowering.draft import ATC_DOMAIN, Draft, name_nodes
 from moe_fuse.ascend.lowering.experts import lower_fused_nodes
 from moe_fuse.ascend.lowering.precision import narrow
 from moe_fuse.ascend.lowering.rewriting import rewrite
+from moe_fuse.ascend.lowering.ties import tie_constant_outputs
 from moe_fuse.choices import ChipType
 from moe_fuse.files import ModelFile
 from moe_fuse.graph import edit, walk
@@ -28,7 +29,8 @@ def lower(fused: ModelFile, dtype: ChipType | None = None, allowed: Collection[s
         narrow(draft, _HALF_TYPES[dtype])
     lower_fused_nodes(draft)
     edit.prune(draft.proto.graph)
-    draft.name_nodes()
+    tie_constant_outputs(draft)
+    name_nodes(draft.proto.graph)
     _declare_foreign_outputs(draft)
     used = {"", *(node.domain for node in walk.nodes(draft.proto.graph))}
     edit.remove_where(draft.proto.opset_import, lambda entry: entry.domain not in used)

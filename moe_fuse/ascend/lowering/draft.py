@@ -76,7 +76,7 @@ class Draft:
         self._numbers = itertools.count()
         names.make_values_unique(self.proto.graph)
         edit.prune(self.proto.graph)
-        self.name_nodes()
+        name_nodes(self.proto.graph)
         for graph in list(walk.graphs(self.proto.graph)):
             self.types |= {value.name: copy.copy(value.type) for value in (*graph.value_info, *graph.output)}
             self.types |= {value.name: copy.copy(value.type) for value in graph.input}
@@ -108,15 +108,15 @@ class Draft:
     def builder_for(self, node: NodeProto) -> Builder:
         return Builder(OPSET, self.prefix_for(node))
 
-    def name_nodes(self) -> None:
-        """ATC wires a graph by names. Inputs become nodes there, and an empty output would feed every empty input."""
-        graph = self.proto.graph
-        free = names.Names(value.name for value in graph.input)
-        values = names.Names(names.names_in(graph))
-        for node in sorted(walk.nodes(graph), key=lambda node: not node.name):  # the user's names have priority
-            node.name = free.claim(node.name or node.op_type)
-            if not all(node.output):
-                node.output[:] = [name or values.claim(f"{node.name}/unused") for name in node.output]
+
+def name_nodes(graph: GraphProto) -> None:
+    """ATC wires a graph by names. Inputs become nodes there, and an empty output would feed every empty input."""
+    free = names.Names(value.name for value in graph.input)
+    values = names.Names(names.names_in(graph))
+    for node in sorted(walk.nodes(graph), key=lambda node: not node.name):  # the user's names have priority
+        node.name = free.claim(node.name or node.op_type)
+        if not all(node.output):
+            node.output[:] = [name or values.claim(f"{node.name}/unused") for name in node.output]
 
 
 def with_constants_lifted(model: ModelProto) -> ModelProto:

@@ -25,7 +25,9 @@ _KEEP_SIGN = {"Add", "Mul", "Div", "Min", "Max", "Concat", "Range", "Clip"}
 
 
 class Inference:
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: Draft, *, trusts_shapes: bool = False) -> None:
+        """Without `trusts_shapes` a Shape is never folded, since a declared size may be that of one sample."""
+        self._trusts_shapes = trusts_shapes
         self._draft, self._types = draft, draft.types
         self.producers: dict[str, NodeProto] = {}
         self._natural: set[str] = set()
@@ -57,12 +59,19 @@ class Inference:
             return None
         if dtype is None or dtype.kind not in "bi" or shape is None or None in shape:
             return None
-        sizes = [size or 0 for size in shape]
-        if math.prod(sizes) > _FOLDED_VALUES:
+        if math.prod(size or 0 for size in shape) > _FOLDED_VALUES:
             return None
-        if node.op_type in ("Shape", "Size") and (source := self.producers.get(node.input[0])):
-            (rank, *_) = facts.shape_of(self._types, node.input[0]) or [None]
-            return np.full(sizes, rank, dtype) if source.op_type == "Shape" and rank is not None else None
+        if node.op_type in ("Shape", "Size") and node.input[0] not in self._draft.constants:
+            measured, source = facts.shape_of(self._types, node.input[0]), self.producers.get(node.input[0])
+            if (
+                measured is None
+                or None in measured
+                or not (self._trusts_shapes or (source and source.op_type == "Shape"))
+            ):
+                return None
+            return (
+                np.array(measured, dtype) if node.op_type == "Shape" else np.asarray(np.array(measured, dtype).prod())
+            )
         feeds = self._small_constants(node)
         if feeds.keys() != set(node.input):
             return None

@@ -45,7 +45,7 @@ def shared_flags(flags: Sequence[str]) -> list[str]:
 
 
 def finish(folder: Path, progress: Progress, say: Callable[[str], object]) -> Path:
-    """Returns the .om. `say` gets what the self-test prints.
+    """Returns the first stage's .om. `say` gets what the self-test prints.
 
     The script prints each stage as it begins, and at last the .om's path or one line of error.
     """
@@ -62,4 +62,5 @@ def finish(folder: Path, progress: Progress, say: Callable[[str], object]) -> Pa
     if script.returncode:
         error = MoeFuseError if script.returncode == MoeFuseError.exit_status else CheckError
         raise error(last or f"{SCRIPT} was stopped; run it again")
-    return folder / Path(last).name
+    made = Path(last)
+    return folder / made.name if made.parent.samefile(folder) else folder / made.parent.name / made.name

@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -33,19 +33,19 @@ def write_model(
     model: onnx.ModelProto,
     constants: dict[str, Constant],
     progress: Progress,
-    rename: Callable[[str], str] = str,
+    rename: Callable[[Path], str] = str,
 ) -> Path:
     """Gives each large tensor a file of its own: some releases of ATC's parser multiply an offset by 4096.
 
     `rename` gives the finished folder of weights its last name.
     """
-    (folder / WEIGHTS).mkdir()
+    (folder / WEIGHTS).mkdir(parents=True)
     large = [tensor for tensor in model.graph.initializer if tensors.is_external(tensor)]
     for number, tensor in enumerate(large):
         with (folder / WEIGHTS / f"{number}.bin").open("wb") as file:
             file.writelines(piece.view(np.uint8).data for piece in constants[tensor.name].pieces())
         progress("Writing weights", number + 1, len(large))
-    weights = Path(rename(WEIGHTS)).name
+    weights = Path(rename(folder / WEIGHTS)).name
     for number, tensor in enumerate(large):
         tensor.external_data.add(key="location", value=f"{weights}/{number}.bin")
         tensor.external_data.add(key="length", value=str(tensors.byte_size(tensor)))
@@ -53,8 +53,8 @@ def write_model(
     return folder / MODEL
 
 
-def write_package(folder: Path, soc: str, atc_flags: Sequence[str]) -> None:
-    """`ops/` is laid over a project that msopgen makes, since its build files differ between CANN releases."""
+def write_package(folder: Path, soc: str, atc_flags: Mapping[str, Sequence[str]]) -> None:
+    """`atc_flags` are by stage. `ops/` is laid over a project that msopgen makes, whose build files vary by release."""
     for name in _OVERLAY:
         shutil.copytree(_SOURCES / name, folder / OPERATORS / name, copy_function=shutil.copyfile)
     (folder / OPERATORS / "operators.json").write_text(json.dumps(operators.msopgen_description(), indent=2))
@@ -63,7 +63,11 @@ def write_package(folder: Path, soc: str, atc_flags: Sequence[str]) -> None:
     settings = {
         "SOC": shlex.quote(soc),
         "OPERATORS": shlex.join(operators.KERNELS),
-        "ATC_FLAGS": "\n  ".join(map(shlex.quote, atc_flags)),
+        "STAGES": shlex.join(atc_flags),
+        "ATC_RUNS": "\n  ".join(
+            " \\\n    ".join([f"run_atc {stage}", *map(shlex.quote, flags), '"$@"'])
+            for stage, flags in atc_flags.items()
+        ),
     }
     script = re.sub("@([A-Z_]+)@", lambda found: settings[found[1]], (HOST / SCRIPT).read_text())
     (folder / SCRIPT).write_text(script, encoding="utf-8")

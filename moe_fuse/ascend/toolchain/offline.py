@@ -1,6 +1,7 @@
 """Runs an .om on an NPU, with the runner that the self-test uses."""
 
 import json
+import re
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -20,7 +21,7 @@ _PREFERRED_TOKENS = 16
 
 
 class OfflineModel:
-    """An .om has the inputs and outputs of its source graph, in the same order."""
+    """An .om has the inputs and outputs of its source graph, in the same order. Any stage stands for all."""
 
     name = "an NPU, through pyACL"
 
@@ -79,6 +80,8 @@ def pin_shapes(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:
 
 def _compiled_shapes(path: Path) -> Shapes:
     summary = path.with_name(folder.SUMMARY)
+    if not summary.exists() and re.fullmatch("stage[0-9]+", path.absolute().parent.name):
+        summary = path.absolute().parents[1] / folder.SUMMARY
     try:
         return Shapes(**json.loads(summary.read_bytes())["shapes"])
     except (OSError, ValueError, KeyError, TypeError) as error:

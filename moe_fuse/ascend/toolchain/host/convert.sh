@@ -11,9 +11,10 @@ shopt -s nullglob
 
 soc=@SOC@
 operators=(@OPERATORS@)
-atc_flags=(
-  @ATC_FLAGS@
-)
+stages=(@STAGES@) # the folders that hold a model
+convert_stages() {
+  @ATC_RUNS@
+}
 
 record=.moe-fuse.sha256 # the files that moe-fuse wrote here; no other is removed or replaced
 log_heading="# written by convert.sh of moe-fuse"
@@ -26,7 +27,7 @@ fail() {
 }
 
 in_the_way() {
-  fail 2 "$here/$1 was not written by moe-fuse, or was changed since; move it away"
+  fail 2 "$PWD/$1 was not written by moe-fuse, or was changed since; move it away"
 }
 
 start_log() {
@@ -36,11 +37,15 @@ start_log() {
   echo "$log_heading" >"$1"
 }
 
-remove_earlier_om() {
-  for om in "${om_names[@]}"; do
-    [[ -e $om || -L $om ]] || continue
-    [[ -f $om && ! -L $om && -f $record ]] && grep -qxF "$(sha256sum "$om")" "$record" || in_the_way "$om"
-    rm "$om"
+remove_earlier_oms() {
+  local stage name om
+  for stage in "${stages[@]}"; do
+    for name in "${om_names[@]}"; do
+      om=${stage#.}/$name && om=${om#/}
+      [[ -e $om || -L $om ]] || continue
+      [[ -f $om && ! -L $om && -f $record ]] && grep -qxF "$(sha256sum "$om")" "$record" || in_the_way "$om"
+      rm "$om"
+    done
   done
 }
 
@@ -149,20 +154,24 @@ explain_atc_failure() {
   echo "${first:-it gave no error code}. Run again with --log=debug among ATC's flags"
 }
 
-# Leaves the .om's name in $om.
+# Converts the model in the folder $1, and adds the .om to $made.
 run_atc() {
+  local folder=${1#.} om
+  cd "$1"
   start_log atc.log
-  if ! atc "${atc_flags[@]}" "$@" >>atc.log 2>&1 </dev/null; then
+  if ! atc "${@:2}" >>atc.log 2>&1 </dev/null; then
     rm -f "${om_names[@]}"
-    fail 1 "ATC failed: $(explain_atc_failure); the log is $here/atc.log"
+    fail 1 "ATC failed: $(explain_atc_failure); the log is $PWD/atc.log"
   fi
   for om in "${om_names[@]}"; do
     if [[ -f $om ]]; then
-      sha256sum "$om" >>"$record"
+      cd "$here"
+      made+=("${folder:+$folder/}$om")
+      sha256sum "${made[-1]}" >>"$record"
       return
     fi
   done
-  fail 1 "ATC reported success but wrote no .om; check the flags that were passed to it; the log is $here/atc.log"
+  fail 1 "ATC reported success but wrote no .om; check the flags that were passed to it; the log is $PWD/atc.log"
 }
 
 run_selftest() {
@@ -177,7 +186,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")"
 here=$PWD
 umask 022
 require_cann
-remove_earlier_om
+remove_earlier_oms
 if ! build_inputs | cmp -s - opp/built-from; then
   echo "== Building the operators"
   build_operators
@@ -185,7 +194,8 @@ if ! build_inputs | cmp -s - opp/built-from; then
 fi
 source opp/set_env.bash
 echo "== Running ATC"
-run_atc "$@"
+made=()
+convert_stages "$@"
 echo "== Running the self-test"
 run_selftest
-printf '%s\n' "$here/$om"
+printf '%s\n' "$here/${made[0]}"

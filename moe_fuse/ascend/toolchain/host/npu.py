@@ -233,11 +233,38 @@ def find_om(folder: Path, stem: str = "model") -> Path | None:
 
 def read_conversion(folder: Path) -> dict[str, Any]:
     conversion: dict[str, Any] = json.loads((folder / "conversion.json").read_bytes())
+    conversion.setdefault("stages", [{"folder": ".", "shapes": conversion["shapes"], "outputs": []}])  # first release
     return conversion
 
 
-def is_ranged(shapes: Mapping[str, Any]) -> bool:
+def _is_ranged(shapes: Mapping[str, Any]) -> bool:
     return not shapes["listed"] and not all(size.isdigit() for sizes in shapes["inputs"].values() for size in sizes)
+
+
+class Pipeline:
+    """The model of a folder, each stage on a device of its own from `first_device` on. `held` frees them.
+
+    `first_om` stands for the first stage's file, whatever its name.
+    """
+
+    def __init__(
+        self, acl: Acl, folder: Path, held: contextlib.ExitStack, first_device: int = 0, first_om: Path | None = None
+    ) -> None:
+        self.conversion = read_conversion(folder)
+        self._stages = []
+        for number, stage in enumerate(self.conversion["stages"]):
+            om = (None if number else first_om) or find_om(folder / stage["folder"])
+            if om is None:
+                raise NpuError(f"there is no .om in {folder / stage['folder']}; run convert.sh")
+            device = held.enter_context(Device(acl, first_device + number))
+            self._stages.append((Model(device, om, _is_ranged(stage["shapes"])), stage["outputs"]))
+
+    def run(self, feeds: Mapping[str, Array], output_bytes: int = _OUTPUT_BYTES) -> list[Array]:
+        values, results = dict(feeds), []
+        for model, outputs in self._stages:
+            results = model.run(values, output_bytes)
+            values.update(zip(outputs, results))
+        return [values[name] for name in self.conversion["outputs"]] if self._stages[1:] else results
 
 
 def load_arrays(path: Path, prefix: str = "arr") -> list[Array]:
@@ -247,10 +274,12 @@ def load_arrays(path: Path, prefix: str = "arr") -> list[Array]:
 
 
 def main(om: Path, inputs: Path, outputs: Path) -> None:
-    shapes = read_conversion(om.parent)["shapes"]
-    feeds = dict(zip(shapes["inputs"], load_arrays(inputs)))
-    with started(om.parent) as acl, Device(acl, 0) as device:
-        np.savez(outputs, *Model(device, om, is_ranged(shapes)).run(feeds))
+    is_stage = not (om.parent / "conversion.json").exists()
+    folder = om.absolute().parents[is_stage]
+    with started(folder) as acl, contextlib.ExitStack() as held:
+        pipeline = Pipeline(acl, folder, held, first_om=None if is_stage else om)
+        feeds = dict(zip(pipeline.conversion["shapes"]["inputs"], load_arrays(inputs)))
+        np.savez(outputs, *pipeline.run(feeds))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ Exit status: 0 passed, 1 failed, 2 there is no NPU to test on.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import platform
@@ -32,6 +33,7 @@ DATA = FOLDER / "selftest"
 _HEADING = "moe-fuse self-test report"
 _LOG_LINES = 30
 _PARALLEL_CONVERSIONS = 4
+_SPARE_BYTES = 16 << 20  # in an output of unbounded size, which may be one that passes between stages
 _SMALLEST_ROW = 0.1  # a row that nearly cancels is measured against this share of the median row
 
 
@@ -80,7 +82,7 @@ def describe_host(report: Report, plan: dict[str, Any], conversion: dict[str, An
         f"CANN: {toolkit}",
         *(f"{key}: {json.dumps(conversion[key])}" for key in ("soc", "dtype", "shapes", "notes")),
     )
-    for log in (toolkit / "compiler/version.info", FOLDER / "atc.log"):
+    for log in (toolkit / "compiler/version.info", *FOLDER.glob("**/atc.log")):
         if log.is_file():
             report.note(f"{log.name}:", *_tail(log.read_bytes()))
     report.note("npu-smi info:", *_tail(_output_of(["npu-smi", "info"])[1]), "")
@@ -123,21 +125,19 @@ def judge(case: dict[str, Any], outputs: Sequence[Array]) -> tuple[bool, str]:
     return False, f"output {where!r} is off by {error:.1e}, over {case['tolerance']:.0e}"
 
 
-def run_case(case: dict[str, Any], model: npu.Model) -> tuple[bool, str]:
+def run_case(case: dict[str, Any], model: npu.Model | npu.Pipeline) -> tuple[bool, str]:
     feeds = dict(zip(case["inputs"], npu.load_arrays(DATA / f"{case['file']}.npz", "input")))
     largest = max(int(np.prod(shape)) for _, shape in case["outputs"])
-    return judge(case, model.run(feeds, output_bytes=16 * largest + (1 << 20)))
+    return judge(case, model.run(feeds, output_bytes=16 * largest + _SPARE_BYTES))
 
 
-def test_model(acl: npu.Acl, number: int, cases: list[dict[str, Any]], shapes: dict[str, Any], report: Report) -> bool:
-    om = npu.find_om(FOLDER)
-    if om is None:
-        report.say("FAILED  the model: there is no .om; run convert.sh")
-        return False
+def test_model(acl: npu.Acl, number: int, cases: list[dict[str, Any]], report: Report) -> bool:
     try:
-        with npu.Device(acl, number) as device:
-            model = npu.Model(device, om, npu.is_ranged(shapes))
+        with contextlib.ExitStack() as held:
+            model = npu.Pipeline(acl, FOLDER, held, number)
             verdicts = [(case["title"], *run_case(case, model)) for case in cases]
+    except npu.NoDeviceError:
+        raise
     except npu.NpuError as error:
         verdicts = [("the model", False, str(error))]
     for title, passed, detail in verdicts:
@@ -187,7 +187,7 @@ def test(acl: npu.Acl, options: argparse.Namespace) -> bool:
     plan, conversion = json.loads((DATA / "plan.json").read_bytes()), npu.read_conversion(FOLDER)
     report = Report()
     describe_host(report, plan, conversion)
-    matches = test_model(acl, options.device, plan["model"], conversion["shapes"], report)
+    matches = test_model(acl, options.device, plan["model"], report)
     if matches and not plan["model"]:
         report.say("The model loads. No answers were stored for it, so only its parts can be compared.")
     failed = []
@@ -203,7 +203,7 @@ def test(acl: npu.Acl, options: argparse.Namespace) -> bool:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", type=int, default=0, help="the NPU to use (default: 0)")
+    parser.add_argument("--device", type=int, default=0, help="the NPU of the first stage (default: 0)")
     parser.add_argument("--all", action="store_true", help="run the tiny models even if the model is right")
     parser.add_argument("--if-device", action="store_true", help="succeed if there is no NPU")
     options = parser.parse_args(arguments)
