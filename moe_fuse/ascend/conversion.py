@@ -12,17 +12,21 @@ import onnx
 from moe_fuse.arrays import FLOAT32
 from moe_fuse.ascend import limits, operators
 from moe_fuse.ascend.check import Agreement, Written
+from moe_fuse.ascend.choices import ChipWeights
 from moe_fuse.ascend.lowering import Draft, for_atc, lower
 from moe_fuse.ascend.toolchain import answers, driver, examples, folder, parts, preflight, stages, unrecorded
 from moe_fuse.ascend.toolchain.shapes import Shapes, choose_shapes, left_free
 from moe_fuse.ascend.toolchain.stages import Stage
 from moe_fuse.checking.sessions import has_fused_nodes
-from moe_fuse.choices import ChipType
+from moe_fuse.choices import ChipType, require_choice
+from moe_fuse.conversion import convert
 from moe_fuse.errors import CheckError, MoeFuseError
 from moe_fuse.files import ModelFile, open_model, staged_folder
 from moe_fuse.files.folders import StagedFolder
 from moe_fuse.fusion import fuse
 from moe_fuse.graph import facts, walk
+from moe_fuse.operators.definitions import GroupedMatmul, operator_of
+from moe_fuse.quantisation.formats import FORMATS
 from moe_fuse.report import BlockReport, Progress, recorded_blocks, silent
 
 
@@ -58,17 +62,20 @@ def emit(
     allowed_operators: Collection[str] = (),
     checked: bool = True,
     devices: int | None = None,
+    weights: ChipWeights | None = None,
     progress: Progress = silent,
 ) -> Conversion:
     """Fills the folder `output` with all that ATC needs. If anything fails, an earlier output stays as it was."""
     limits.check_chip(soc)
+    if weights is not None:
+        require_choice("weights", weights, ChipWeights)
     source = open_model(model)
     shapes = choose_shapes(facts.fed_inputs(source.proto.graph), input_shape, dynamic_dims)
     flags = driver.atc_flags(soc, shapes, atc_flags)
     with staged_folder(Path(output), source.files) as staged:
         staged.adopt(unrecorded.files_in(Path(output)))
         staged.check_free([*[folder.MODEL] * (devices is None), folder.SCRIPT, folder.SUMMARY])
-        fused = _fused(source, staged.scratch / "fused.onnx", progress)
+        fused = _fused(source, staged.scratch / "fused.onnx", weights, progress)
         progress("Lowering", 0, 0)
         draft = lower(fused, dtype, allowed_operators)
         if free := left_free(shapes, input_shape):
@@ -106,12 +113,18 @@ def _write_stage(staged: StagedFolder, stage: Stage, model: onnx.ModelProto, dra
     return folder.write_model(staged.path / stage.folder, model, draft.constants, progress, rename)
 
 
-def _fused(source: ModelFile, path: Path, progress: Progress) -> ModelFile:
+def _fused(source: ModelFile, path: Path, weights: ChipWeights | None, progress: Progress) -> ModelFile:
     if any(entry.domain == operators.DOMAIN for entry in source.proto.opset_import):
         raise MoeFuseError(f"{source.path} is already lowered; run convert.sh beside it, or name the original model")
     if has_fused_nodes(source.proto):
-        return source
-    report = fuse(source.path, path, progress=progress)
+        products = [
+            GroupedMatmul.from_node(node) for node in walk.nodes(source.proto) if operator_of(node) is GroupedMatmul
+        ]
+        if weights is None or all(0 < op.bits <= FORMATS[weights].bits for op in products):
+            return source
+        convert(source.path, path, weights=weights, progress=progress)
+        return open_model(path)
+    report = fuse(source.path, path, weights=weights or "auto", progress=progress)
     if report["output"]:
         return open_model(path)
     if not report["blocks"]:
@@ -142,7 +155,11 @@ def _check(
 
 def _faster_options(fused: ModelFile, draft: Draft, dtype: ChipType | None, shapes: Shapes) -> dict[str, list[str]]:
     nodes, faster = list(walk.nodes(draft.proto.graph)), {}
-    products = (node for node in nodes if node.op_type == operators.MoeFuseGroupedMatmul.__name__)
+    products = (
+        node
+        for node in nodes
+        if node.domain == operators.DOMAIN and "offsets" in operators.KERNELS[node.op_type].inputs
+    )
     if dtype is None and all(facts.dtype_of(draft.types, node.input[0]) == FLOAT32 for node in products):
         faster["float32"] = ["--dtype", "fp16"]
     listed = not any(node.op_type in preflight.SHAPED_BY_DATA for node in nodes)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from moe_fuse.ascend.operators import Kernel, MoeFuseDispatch, MoeFuseGroupedMatmul, MoeFuseRouter
+from moe_fuse.ascend.operators import Kernel, MoeFuseDispatch, MoeFuseNarrowMatmul, MoeFuseRouter, Product
 from moe_fuse.errors import MoeFuseError
 
 
@@ -39,12 +39,14 @@ def check_chip(soc: str) -> None:
 
 
 def exceeded(op: Kernel, input_shapes: Sequence[Sequence[int | str | None] | None]) -> str | None:
-    """Why the kernels cannot run a node, if they cannot. Only the shape of `weights` has to be known."""
+    """Why the kernels cannot run a node, if they cannot. Only the shape of the weights has to be known."""
     sizes: list[tuple[str, int | str | None, int]] = []
     if isinstance(op, MoeFuseRouter | MoeFuseDispatch):
         sizes = [("experts", op.experts, MAX_EXPERTS)]
-    elif isinstance(op, MoeFuseGroupedMatmul):
-        experts, rows, columns = input_shapes[op.inputs.index("weights")] or (None, None, None)
+    elif isinstance(op, Product):
+        experts, rows, columns = input_shapes[1] or (None, None, None)
+        if isinstance(op, MoeFuseNarrowMatmul) and isinstance(columns, int):
+            columns = columns * 8 // op.bits
         sizes = [
             ("experts", experts, MAX_EXPERTS),
             ("rows in an expert's matrix", rows, MAX_FEATURES),

@@ -24,8 +24,9 @@ from moe_fuse.operators.definitions import ActivationKind, GroupedMatmul, MoEDis
 DOMAIN = "moe_fuse.ascend"
 VERSION = 1
 
+_INT8: DType = np.dtype(np.int8)
 _INT32: DType = np.dtype(np.int32)
-_MSOPGEN_TYPES = {FLOAT32: "float", FLOAT16: "float16", BFLOAT16: "bfloat16", _INT32: "int32"}
+_MSOPGEN_TYPES = {FLOAT32: "float", FLOAT16: "float16", BFLOAT16: "bfloat16", _INT8: "int8", _INT32: "int32"}
 
 
 def _attribute_name(field: dataclasses.Field[Any]) -> str:
@@ -123,6 +124,29 @@ class MoeFuseGroupedMatmul(Kernel):
 
 
 @dataclass(frozen=True)
+class MoeFuseNarrowMatmul(Kernel):
+    """The same product, with weights that are `(code - zero point) * scale` in blocks along K.
+
+    With K rounded up to 64, `codes` is [E,N,K] of signed integers, two to a byte and the low half first if they have
+    4 bits. `scales` is [E,planes,N,K/block_size]: `scale_terms` planes that add up to the scales, then the zero points.
+    """
+
+    inputs = ("x", "codes", "scales", "offsets", "bias")
+    outputs = ("y",)
+    optional_input = "bias"
+    signatures = tuple((x, _INT8, BFLOAT16, *rest) for x, _, *rest in MoeFuseGroupedMatmul.signatures)
+
+    output_type: DType
+    bits: int
+    block_size: int
+    scale_terms: int
+    has_zero_points: int
+
+
+Product = MoeFuseGroupedMatmul | MoeFuseNarrowMatmul
+
+
+@dataclass(frozen=True)
 class MoeFuseActivation(Kernel):
     """The last step of `GroupedMatmul`: float32 products [R,N] to [R,N], or to [R,N/2] when gated."""
 
@@ -157,30 +181,33 @@ def kernel_of(node: onnx.NodeProto) -> Kernel:
     return KERNELS[node.op_type].from_node(node)
 
 
-def expand(builder: Builder, node: onnx.NodeProto, dtype: DType) -> None:
+def expand(builder: Builder, node: onnx.NodeProto, dtype: DType, narrow: MoeFuseNarrowMatmul | None = None) -> None:
     """Adds the Ascend nodes that compute a `moe_fuse` node, under the same output names.
 
-    For a `GroupedMatmul`, `dtype` is the type of `x`, and the caller has made `weights` plain [E,N,K] of that type:
-    the node's storage attributes, scales and zero points are not read.
+    For a `GroupedMatmul`, `dtype` is the type of `x`, and the caller has made `weights` plain [E,N,K] of that type,
+    or has made `weights` and `scales` the codes and scales of `narrow`. The node's storage attributes are not read.
     """
     op = definitions.OPERATORS[node.op_type].from_node(node)
     if isinstance(op, GroupedMatmul):
-        _expand_grouped_matmul(builder, op, node, dtype)
+        _expand_grouped_matmul(builder, op, node, dtype, narrow or MoeFuseGroupedMatmul(dtype))
     else:
         (kernel,) = (kernel for kernel in KERNELS.values() if issubclass(kernel, type(op)))
         kernel(**dataclasses.asdict(op)).add_to(builder, node.input, node.output)
 
 
-def _expand_grouped_matmul(builder: Builder, op: GroupedMatmul, node: onnx.NodeProto, dtype: DType) -> None:
+def _expand_grouped_matmul(
+    builder: Builder, op: GroupedMatmul, node: onnx.NodeProto, dtype: DType, product: Product
+) -> None:
     named = dict.fromkeys(op.inputs, "") | dict(zip(op.inputs, node.input, strict=False))
     rows = named["x"]
     if named["order"]:
         rows = MoeFuseGather(op.k).add_to(builder, [rows, named["order"], named["mix"]])
-    operands = [rows, named["weights"], named["offsets"], named["bias"]]
+    scales = [named["scales"]] if isinstance(product, MoeFuseNarrowMatmul) else []
+    operands = [rows, named["weights"], *scales, named["offsets"], named["bias"]]
     if op.activation == "none" and not op.gated and op.gate_max == np.inf:
-        MoeFuseGroupedMatmul(dtype).add_to(builder, operands, node.output)
+        dataclasses.replace(product, output_type=dtype).add_to(builder, operands, node.output)
         return
-    products = MoeFuseGroupedMatmul(FLOAT32).add_to(builder, operands)
+    products = dataclasses.replace(product, output_type=FLOAT32).add_to(builder, operands)
     activation = MoeFuseActivation(
         dtype, op.activation, op.gated, op.alpha, op.gate_max, op.up_min, op.up_max, op.up_offset
     )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from moe_fuse.ascend.choices import ChipWeights
 from moe_fuse.choices import ChipType
 from moe_fuse.cli import terminal
 from moe_fuse.cli.options import Model
@@ -25,6 +26,9 @@ def ascend(
     dtype: Annotated[
         ChipType | None,
         typer.Option(help="Convert a float32 model's weights and products. Routing stays in float32."),
+    ] = None,
+    weights: Annotated[
+        ChipWeights | None, typer.Option(help="Quantise the experts. Those that are already keep their rounding.")
     ] = None,
     input_shape: Annotated[
         str | None, typer.Option(help="As for ATC: `ids:1,128`, a range `ids:1,1~512`, or -1 for any size.")
@@ -66,6 +70,7 @@ def ascend(
                 allowed_operators=allow_op or (),
                 checked=check,
                 devices=devices,
+                weights=weights,
                 progress=progress,
             )
     except preflight.PreflightError as error:
@@ -76,7 +81,7 @@ def ascend(
     written = ", ".join(str(output / name) for name in (*models, folder.OPERATORS, folder.SCRIPT))
     terminal.say(f"Wrote {written} and {output / folder.SELFTEST}.")
     if result.faster:
-        chosen = {"--soc": soc, "--dtype": dtype, "--devices": devices}
+        chosen = {"--soc": soc, "--dtype": dtype, "--weights": weights, "--devices": devices}
         if "unbounded shapes" not in result.faster:
             chosen |= {"--input-shape": input_shape, "--dynamic-dims": dynamic_dims}
         words = [word for option, value in chosen.items() if value for word in (option, value)]
@@ -93,10 +98,11 @@ def ascend(
         offline_model = driver.finish(output, progress, terminal.say)
     others = " and one for each further stage" if models[1:] else ""
     terminal.say(f"Wrote {offline_model}{others}.", "green")
-    options = ["--backend", "om", *(["--dtype", dtype] if dtype else [])]
-    terminal.say(
-        f"To compare on the NPU with your own --inputs: {terminal.command_line('diff', model, offline_model, *options)}"
-    )
+    if not weights:  # diff would hold the quantised experts to the original's tolerance
+        options = ["--backend", "om", *(["--dtype", dtype] if dtype else [])]
+        terminal.say(
+            f"To compare on your own --inputs: {terminal.command_line('diff', model, offline_model, *options)}"
+        )
 
 
 def _say_problems(problems: Sequence["Problem"]) -> None:

@@ -160,7 +160,7 @@ def test_contrib_attention_is_named_with_advice(convert, tmp_path):
     assert "node '/model/layers.0/attn/GroupQueryAttention'" in outcome.err and "moe-fuse export" in outcome.err
     assert not (tmp_path / "out").exists()
     allowed = convert("--emit-only", "--allow-op", "GroupQueryAttention", model=model)
-    assert allowed.status == 0 and "Widened the experts' weights" in allowed.out
+    assert allowed.status == 0
 
 
 @pytest.mark.parametrize(

@@ -53,14 +53,28 @@ def test_a_router_that_stays_in_the_graph(tmp_path):
     assert worst_token_error(found[0], run_stock(export.path, export.inputs())[0]) < 1e-4
 
 
-@pytest.mark.parametrize(("weights", "stored"), [("bf16", "bfloat16"), ("int8", "int8"), ("int4", "int4")])
-def test_packed_weights_are_widened_to_the_same_values(weights, stored, tmp_path):
+@pytest.mark.parametrize(("weights", "kernel"), [("bf16", "Grouped"), ("int8", "Narrow"), ("int4", "Narrow")])
+def test_packed_weights_keep_their_values_and_integers_stay_narrow(weights, kernel, tmp_path):
     export = EXPORTS["hand_gather_swiglu"]
-    model = fused(export, tmp_path, weights=weights)
-    notes = conversion.emit(model.path, tmp_path / "out", soc=SOC).notes
-    assert any(f"from {stored} to float32" in note for note in notes)
-    expected = moe_fuse.session(model.path).run(None, export.inputs())
-    assert worst_token_error(emulate(model, export.inputs())[0], expected[0]) < 1e-5
+    model, feeds = fused(export, tmp_path, weights=weights), export.inputs()
+    option = weights if kernel == "Narrow" else None
+    notes = conversion.emit(model.path, tmp_path / "out", soc=SOC, weights=option).notes
+    assert any("Widened" in note for note in notes) == (kernel == "Grouped")
+    path = tmp_path / "out/model.atc.onnx"
+    assert f"MoeFuse{kernel}Matmul" in {node.op_type for node in open_model(path).proto.graph.node}
+    (expected,) = moe_fuse.session(model.path).run(None, feeds)
+    assert (
+        max(worst_token_error(found, expected) for (found,) in (emulate(model, feeds), run_stock(path, feeds))) < 1e-5
+    )
+
+
+def test_weights_quantises_an_original_or_a_fused_model_alike(fused_block, tmp_path):
+    export, results = EXPORTS["hand_gather_swiglu"], []
+    for source in (export.path, fused_block):
+        conversion.emit(source, tmp_path / "out", soc=SOC, dtype="fp16", weights="int8")
+        results += run_stock(tmp_path / "out/model.atc.onnx", export.inputs())
+    assert (results[0] == results[1]).all()
+    assert 2e-3 < worst_token_error(results[0], run_stock(export.path, export.inputs())[0]) < 5e-2
 
 
 def test_packed_dense_matrices_are_unpacked(tmp_path):

@@ -56,7 +56,7 @@ def failures(outcome):
     ("options", "runs"),
     [
         (["--input-shape", "x:2,7,32", "--dtype", "bf16"], 1),
-        (["--input-shape", "x:1,-1,32", "--dynamic-dims", "64;1;5", "--dtype", "fp16"], 2),
+        (["--input-shape", "x:1,-1,32", "--dynamic-dims", "64;1;5", "--dtype", "fp16", "--weights", "int4"], 2),
         (["--input-shape", "x:3,20~64,32"], 1),
     ],
 )
@@ -64,14 +64,17 @@ def test_a_sound_device_passes_whole_and_in_parts(converted, on_npu, options, ru
     output = converted(*options)
     outcome = on_npu(output / "selftest.py", "--all")
     assert outcome.status == 0 and outcome.out.count("ok      the model") == runs, outcome.out
+    used = set(KERNELS) - {"MoeFuseGroupedMatmul" if "--weights" in options else "MoeFuseNarrowMatmul"}
     report = (output / "selftest-report.txt").read_text()
-    assert all(f"ok      {kind}(" in report for kind in (*KERNELS, "ReduceMean")) and SOC in report
+    assert all(f"ok      {kind}(" in report for kind in (*used, "ReduceMean")) and SOC in report
 
 
 def test_a_fault_in_each_kernel_and_in_a_standard_form_is_named(converted, on_npu, monkeypatch):
     output = converted("--input-shape", "x:1,9,32")
     assert "tiny models" not in on_npu(output / "selftest.py").out
     for kind in (*KERNELS, "ReduceMean"):
+        if kind in ("MoeFuseNarrowMatmul", "MoeFuseActivation"):  # in the order of KERNELS
+            converted("--input-shape", "x:1,9,32", *["--weights", "int8"] * (kind == "MoeFuseNarrowMatmul"))
         monkeypatch.setenv("NPU_BREAKS", kind)
         outcome = on_npu(output / "selftest.py")
         assert outcome.status == 1 and set(failures(outcome)) == {"the", kind}, outcome.out

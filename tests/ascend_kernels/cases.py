@@ -14,10 +14,12 @@ from onnx import helper
 from moe_fuse.arrays import FLOAT32, FLOAT_TYPES
 from moe_fuse.ascend import operators
 from moe_fuse.ascend.emulation import emulator
+from moe_fuse.ascend.lowering import narrow_weights
 from moe_fuse.ascend.operators import MoeFuseCombine, MoeFuseDispatch, MoeFuseRouter
 from moe_fuse.operators import reference
 from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import DOMAIN, ActivationKind, GroupedMatmul, Scoring
+from moe_fuse.quantisation.formats import Quantised
 
 EPSILON = float(np.finfo(np.float32).eps)
 EXPERTS = (1, 2, 3, 8, 17, 32, 33, 60, 64, 65, 96, 128, 160, 256, 384, 511, 512)
@@ -203,4 +205,42 @@ def combine(rng, run, hostile=False):
     compare_combine(run, rows, spoil_indices(rng, inverse, len(rows)) if hostile else inverse, mix)
 
 
-CASES = (router, dispatch, product, combine)
+def random_quantised(rng, shape, bits, block_size, scale_type, has_zero_points):
+    """The kernel, its codes and scales, and the values that they stand for."""
+    experts, rows, depth = shape
+    per_block = (rows, -(-depth // block_size))
+    matrices = [
+        Quantised(
+            rng.integers(2**bits, size=(rows, depth), dtype=np.uint8),
+            normal(rng, per_block, scale_type, 2.0**-bits).astype(FLOAT32),
+            rng.integers(2**bits, size=per_block, dtype=np.uint8) if has_zero_points else None,
+            bits,
+            block_size,
+        )
+        for _ in range(experts)
+    ]
+    op = narrow_weights.kernel_for(matrices[0], scale_type)
+    stored = [constant.array() for constant in narrow_weights.constants(op, shape, lambda: iter(matrices))]
+    return op, stored, np.stack([matrix.values() for matrix in matrices])
+
+
+def narrow_product(rng, run, hostile=False, shape=None, tokens=None):
+    shape = shape or (pick(rng, (1, 3, 8)), pick(rng, FEATURES[:-1]), pick(rng, FEATURES))
+    settings = pick(rng, (4, 8)), pick(rng, (16, 32, 64, 96, 128, shape[2])), pick(rng, FLOAT_TYPES), rng.random() < 0.5
+    op, stored, values = random_quantised(rng, shape, *settings)
+    x = normal(rng, (tokens or pick(rng, (0, 1, 2, 7, 140)), shape[2]), pick(rng, FLOAT_TYPES))
+    given = offsets = reference.dispatch(random_ids(rng, len(x), 1, shape[0]), shape[0]).offsets
+    if hostile:
+        given = spoil_indices(rng, rng.permutation(offsets), len(x))
+        offsets = np.maximum.accumulate([0, *given[1:-1].clip(0, len(x)), len(x)])
+    bias = normal(rng, shape[:2]) if rng.random() < 0.5 else None
+    (y,) = run(dataclasses.replace(op, output_type=pick(rng, (x.dtype, FLOAT32))), [x, *stored, given, bias])
+
+    # The cube gets its weights in the type of x. A single row is multiplied in float32.
+    values = np.where((np.diff(offsets) > 1)[:, None, None], values.astype(x.dtype).astype(FLOAT32), values)
+    linear, rows = GroupedMatmul(shape[2], shape[1]), x.astype(np.float64)
+    magnitudes = reference.grouped_matmul(linear, np.abs(rows), np.abs(values), offsets) + 1
+    assert_rounded(y, reference.grouped_matmul(linear, rows, values, offsets, bias=bias), 4 * EPSILON * magnitudes)
+
+
+CASES = (router, dispatch, product, narrow_product, combine)

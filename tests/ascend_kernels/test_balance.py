@@ -5,8 +5,9 @@ import pytest
 
 from moe_fuse.arrays import BFLOAT16
 from moe_fuse.ascend.emulation import emulator
-from moe_fuse.ascend.operators import MoeFuseGroupedMatmul
+from moe_fuse.ascend.operators import MoeFuseGroupedMatmul, MoeFuseNarrowMatmul
 from moe_fuse.operators import reference
+from moe_fuse.quantisation.formats import FORMATS
 
 # Experts, N and K. Both models choose 8 experts.
 PRODUCTS = {
@@ -63,6 +64,18 @@ def test_one_token_uses_every_core_and_reads_only_its_experts(product, soc):
     assert counts.multiply_adds.min() > 0
     assert imbalance(counts.multiply_adds) <= 1.15
     assert 1 < counts.bytes_read.sum() / (8 * columns * depth * 2) < 1.02
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_one_token_reads_quantised_weights_once_and_narrow(weights):
+    (_, columns, depth), stored = PRODUCTS["granite-1b down"], FORMATS[weights]
+    codes = np.zeros((8, columns, depth * stored.bits // 8), np.int8)
+    scales = np.zeros((8, 1, columns, depth // stored.block_size), BFLOAT16)
+    operands = [np.zeros((8, depth), BFLOAT16), codes, scales, np.arange(9, dtype=np.int32)]
+    launch = emulator.run(MoeFuseNarrowMatmul(BFLOAT16, stored.bits, stored.block_size, 1, 0), operands)
+    counts = emulator.CoreCounts(*np.array(launch.cores).T)
+    assert 1 < counts.bytes_read.sum() / (codes.nbytes + scales.nbytes) < 1.03
+    assert counts.bytes_written.sum() == launch.outputs[0].nbytes and imbalance(counts.bytes_read) <= 1.15
 
 
 if __name__ == "__main__":

@@ -126,3 +126,9 @@ def test_casts_round_as_numpy_does(dtype):
         with np.errstate(all="ignore"):
             expected = (every.astype(np.float32) * factor).astype(dtype)
             assert_array_equal(y.astype(np.float32), expected.astype(np.float32))
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("shape", [(1, 19, 9001), (1, 45000, 3)], ids=["rows in several parts", "several tiles a core"])
+def test_large_quantised_matrices(rng, shape, tokens):
+    cases.narrow_product(rng, run, shape=shape, tokens=tokens)

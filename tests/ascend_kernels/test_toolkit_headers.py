@@ -15,7 +15,13 @@ from tests.ascend_kernels.builds import SOURCES
 TOOLKIT = os.environ.get("ASCEND_HOME_PATH")
 pytestmark = pytest.mark.skipif(not TOOLKIT, reason="ASCEND_HOME_PATH does not name a CANN toolkit")
 
-C_TYPES = {FLOAT16: "half", BFLOAT16: "bfloat16_t", FLOAT32: "float", np.dtype(np.int32): "int32_t"}
+C_TYPES = {
+    FLOAT16: "half",
+    BFLOAT16: "bfloat16_t",
+    FLOAT32: "float",
+    np.dtype(np.int8): "int8_t",
+    np.dtype(np.int32): "int32_t",
+}
 
 # Those of the toolkit's CPU build of a kernel, for Atlas A2.
 KERNEL_FLAGS = (

@@ -29,6 +29,9 @@ struct Request {
 namespace {
 
 size_t ElementBytes(const gert::TensorDescription& tensor) {
+  if (tensor.type == ge::DT_INT8) {
+    return 1;
+  }
   return tensor.type == ge::DT_FLOAT16 || tensor.type == ge::DT_BF16 ? 2 : 4;
 }
 

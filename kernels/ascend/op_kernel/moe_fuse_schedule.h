@@ -1,4 +1,4 @@
-// Decides, on each cube core and from the offsets alone, which part of a grouped product that core computes.
+// Decides, on each core and from the offsets alone, which part of a grouped product that core computes.
 //
 // An expert's rows are cut into panels, and a panel into strips of 16 columns. A low panel takes as long as its weights
 // take to arrive and a high one as long as its arithmetic, so no single cost is right for both. Panels of like height
@@ -53,14 +53,13 @@ class Panels {
 
 class Schedule {
  public:
-  __aicore__ inline Schedule(Panels panels, uint32_t strips) : strips_(strips) {
+  __aicore__ inline Schedule(Panels panels, uint32_t strips, int64_t cores) : strips_(strips) {
     int64_t costs[kClasses] = {};
     for (Panel panel; panels.Next(panel);) {
       costs[ClassOf(panel)] += Cost(panel);
     }
     for (uint32_t index = 0; index < kClasses; ++index) {
-      shares_[index] = {costs[index] * GetBlockIdx() / GetBlockNum(),
-                        costs[index] * (GetBlockIdx() + 1) / GetBlockNum()};
+      shares_[index] = {costs[index] * GetBlockIdx() / cores, costs[index] * (GetBlockIdx() + 1) / cores};
     }
   }
 

@@ -33,7 +33,11 @@ class Reference:
         self._model, self._data_folder = copy.deepcopy(model), data_folder
         self.outputs = [value.name for value in model.graph.output]
         types = round_explicitly(self._model)
-        self.dtypes = {dtype for name in types if (dtype := facts.dtype_of(types, name)) is not None}
+        computed = {
+            *(value.name for value in model.graph.input),
+            *(o for n in walk.nodes(model.graph) for o in n.output),
+        }
+        self.dtypes = {dtype for name in computed if (dtype := facts.dtype_of(types, name)) is not None}
 
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:
         return run(self._model, [feeds[value.name] for value in self._model.graph.input], self._data_folder)

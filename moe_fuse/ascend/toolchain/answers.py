@@ -72,7 +72,8 @@ def solved(part: Part) -> tuple[onnx.ModelProto, Example]:
     answers = dict(zip((value.name for value in model.graph.output), reference.run(feeds), strict=True))
     for value in model.graph.output:
         value.type.CopyFrom(helper.make_tensor_type_proto(value.type.tensor_type.elem_type, answers[value.name].shape))
-    tolerance = max(_ONE_NODE.get(dtype, tolerances.FLOAT32) for dtype in reference.dtypes)
+    computed = [part.dtypes[0], *(facts.dtype_of(types, name) for name in answers)]
+    tolerance = max(_ONE_NODE.get(dtype, tolerances.FLOAT32) for dtype in computed if dtype is not None)
     return for_atc(model), Example(feeds, answers, tolerance, by_median=False)
 
 

@@ -11,7 +11,9 @@ from moe_fuse.ascend import operators
 
 _SIZES = (3, 4, 5, 2, 2, 2, 2, 2)
 _TOKENS, _EXPERTS, _CHOICES, _DEPTH, _WIDTH = 37, 5, 2, 72, 48  # off the cube's multiples of 16
+_PADDED_DEPTH = 128
 _INT32 = np.dtype(np.int32)
+_OFFSETS = np.array([0, 1, 1, 20, 21, _TOKENS], _INT32)  # experts with one row, none and many
 
 
 class Fixed(NamedTuple):
@@ -137,9 +139,18 @@ def kernel_inputs(op: operators.Kernel, dtypes: list[DType]) -> Inputs:
         case operators.MoeFuseGather():
             inputs = [normal(0, _TOKENS, _DEPTH), order(op.k), normal(2, _TOKENS, op.k)]
         case operators.MoeFuseGroupedMatmul():
-            offsets = np.array([0, 1, 1, 20, 21, _TOKENS], _INT32)
             weights, bias = normal(1, _EXPERTS, _WIDTH, _DEPTH), normal(3, _EXPERTS, _WIDTH)
-            inputs = [normal(0, _TOKENS, _DEPTH), Fixed(weights), offsets, Fixed(bias)]
+            inputs = [normal(0, _TOKENS, _DEPTH), Fixed(weights), _OFFSETS, Fixed(bias)]
+        case operators.MoeFuseNarrowMatmul():
+            codes = random.integers(-128, 128, (_EXPERTS, _WIDTH, _PADDED_DEPTH * op.bits // 8), np.int8)
+            scales = normal(2, _EXPERTS, op.scale_terms + op.has_zero_points, _WIDTH, _PADDED_DEPTH // op.block_size)
+            inputs = [
+                (normal(0, _TOKENS, _DEPTH) / 64).astype(dtypes[0]),
+                Fixed(codes),
+                Fixed(scales),
+                _OFFSETS,
+                Fixed(normal(4, _EXPERTS, _WIDTH)),
+            ]
         case operators.MoeFuseActivation():
             inputs = [4 * normal(0, _TOKENS, _WIDTH)]
         case _:

@@ -126,10 +126,25 @@ void ArithProgression(const LocalTensor<T>& to, T first, T step, int32_t count) 
 
 enum class RoundMode { CAST_NONE, CAST_RINT, CAST_FLOOR };
 
+// Two to a byte, the low half first.
+struct int4b_t {};
+
 template <typename To, typename From>
 void Cast(const LocalTensor<To>& to, const LocalTensor<From>& from, RoundMode mode, uint32_t count) {
   using emulator::kOneOf;
-  if constexpr (kOneOf<To, int32_t> && kOneOf<From, float>) {
+  if constexpr (kOneOf<From, int4b_t>) {
+    const LocalTensor<int8_t> bytes = from.template ReinterpretCast<int8_t>();
+    emulator::Issue("Cast", PIPE_V, to, bytes);
+    emulator::RequireType(kOneOf<To, half> && mode == RoundMode::CAST_NONE);
+    emulator::Require(count % 2 == 0, "a count of 4-bit values is odd");
+    emulator::RequireApart(to, count, bytes, count / 2);
+    for (size_t i = 0; i < count; ++i) {
+      const auto field = [i](int64_t byte) { return static_cast<float>((((byte >> 4 * (i % 2)) & 15) ^ 8) - 8); };
+      to.Write(i, emulator::Apply<To>(field, bytes.Read(i / 2)));
+    }
+  } else if constexpr (kOneOf<From, int8_t>) {
+    emulator::Map("Cast", kOneOf<To, half> && mode == RoundMode::CAST_NONE, count, [](float x) { return x; }, to, from);
+  } else if constexpr (kOneOf<To, int32_t> && kOneOf<From, float>) {
     const auto floor = [](float x) { return std::fmax(std::fmin(std::floor(double{x}), INT32_MAX), INT32_MIN); };
     emulator::Map("Cast", mode == RoundMode::CAST_FLOOR, count, floor, to, from);
   } else {

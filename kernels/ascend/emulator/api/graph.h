@@ -13,7 +13,7 @@ constexpr graphStatus GRAPH_SUCCESS = 0;
 constexpr graphStatus GRAPH_FAILED = 0xFFFFFFFF;
 
 // With ONNX's numbers, not GE's: no host code may depend on them.
-enum DataType : int32_t { DT_UNDEFINED = 0, DT_FLOAT = 1, DT_INT32 = 6, DT_FLOAT16 = 10, DT_BF16 = 16 };
+enum DataType : int32_t { DT_UNDEFINED = 0, DT_FLOAT = 1, DT_INT8 = 3, DT_INT32 = 6, DT_FLOAT16 = 10, DT_BF16 = 16 };
 enum Format { FORMAT_ND };
 
 class AscendString {

@@ -90,6 +90,12 @@ void Sub(const LocalTensor<T>& to, const LocalTensor<T>& a, const LocalTensor<T>
 }
 
 template <typename T>
+void Mul(const LocalTensor<T>& to, const LocalTensor<T>& a, const LocalTensor<T>& b, uint64_t mask, uint8_t repeats,
+         const BinaryRepeatParams& strides) {
+  emulator::MapRepeats("Mul", emulator::kComputes<T>, std::multiplies<>(), to, a, b, mask, repeats, strides);
+}
+
+template <typename T>
 void Div(const LocalTensor<T>& to, const LocalTensor<T>& a, const LocalTensor<T>& b, uint64_t mask, uint8_t repeats,
          const BinaryRepeatParams& strides) {
   emulator::MapRepeats("Div", emulator::kComputesFloats<T>, std::divides<>(), to, a, b, mask, repeats, strides);

@@ -15,13 +15,13 @@ Core& ThisCore() { return *running; }
 
 void Core::Issue(const char* name, pipe_t pipe) {
   call = name;
-  Require(pipe == PIPE_S || (pipe == PIPE_FIX) == IsCube(), "this kind of core does not have the unit");
+  Require(pipe == PIPE_S || HasCube() || (pipe == PIPE_FIX) == IsCube(), "this kind of core does not have the unit");
   pipes.Issue(pipe);
 }
 
 void Core::SetType(KernelMetaType kernel_type) {
   type = kernel_type;
-  Require(launch.blocks <= CoresLike(*this), "there are more blocks than cores");
+  Require(launch.blocks * (1 + HasCube()) <= CoresLike(*this), "there are more blocks than cores");
 }
 
 uint8_t* Launch::AddInput(const void* data, size_t bytes) {
@@ -35,7 +35,7 @@ uint8_t* Launch::AddOutput(void* data, size_t bytes, size_t element_bytes) {
 
 uint8_t* Launch::AddWorkspace(size_t bytes) {
   workspace_.resize(bytes);
-  return regions_.emplace_back(workspace_.data(), bytes, 1, true).data();
+  return regions_.emplace_back(workspace_.data(), bytes, sizeof(uint16_t), true).data();
 }
 
 Region* Launch::Find(const void* address) {
@@ -74,7 +74,7 @@ void Launch::SyncAll(Core& core) {
 }
 
 void Launch::RunRemainingCores() {
-  while (cores_.size() < blocks) {
+  while (cores_.empty() || cores_.size() < blocks * (1 + cores_.front().HasCube())) {
     Core& core = cores_.emplace_back(*this, cores_.size());
     running = &core;
     core.SetType(KERNEL_TYPE_AIV_ONLY);

@@ -7,7 +7,7 @@
 #include "chip/global_memory.h"
 #include "chip/unified_buffer.h"
 
-enum KernelMetaType { KERNEL_TYPE_AIV_ONLY, KERNEL_TYPE_AIC_ONLY, KERNEL_TYPE_MIX_AIV_1_0 };
+enum KernelMetaType { KERNEL_TYPE_AIV_ONLY, KERNEL_TYPE_AIC_ONLY, KERNEL_TYPE_MIX_AIV_1_0, KERNEL_TYPE_MIX_AIC_1_2 };
 
 namespace emulator {
 
@@ -38,6 +38,8 @@ struct Core {
   void Issue(const char* name, pipe_t pipe);
   void SetType(KernelMetaType kernel_type);
   bool IsCube() const { return type == KERNEL_TYPE_AIC_ONLY; }
+  // A block is then a cube core and two vector cores. Only those run, and each is charged with what it requests.
+  bool HasCube() const { return type == KERNEL_TYPE_MIX_AIC_1_2; }
 
   Launch& launch;
   uint8_t index;

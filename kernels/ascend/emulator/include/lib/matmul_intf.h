@@ -150,4 +150,10 @@ class MatmulImpl {
   std::optional<GlobalTensor<float>> bias_;
 };
 
+// The same product, requested by a vector core.
+template <typename A, typename B, typename C, typename Bias, const MatmulConfig& config>
+using Matmul = MatmulImpl<A, B, C, Bias, config>;
+
 }  // namespace AscendC
+
+#define REGIST_MATMUL_OBJ(pipe, system_workspace, object, tiling) object.Init(tiling, pipe)

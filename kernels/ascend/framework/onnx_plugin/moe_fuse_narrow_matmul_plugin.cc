@@ -1,0 +1,5 @@
+#include "moe_fuse_plugin.h"
+
+namespace domi {
+MOE_FUSE_REGISTER_PLUGIN("MoeFuseNarrowMatmul");
+}  // namespace domi

@@ -1,0 +1,5 @@
+"""The values of the options that only Ascend has, where the command line can read them without importing onnx."""
+
+from typing import Literal
+
+ChipWeights = Literal["int8", "int4"]
