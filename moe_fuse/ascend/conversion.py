@@ -10,10 +10,11 @@ from pathlib import Path
 import onnx
 
 from moe_fuse.arrays import FLOAT32
-from moe_fuse.ascend import limits, operators
+from moe_fuse.ascend import language, limits, operators
 from moe_fuse.ascend.check import Agreement, Written
 from moe_fuse.ascend.choices import ChipWeights
 from moe_fuse.ascend.lowering import Draft, for_atc, lower
+from moe_fuse.ascend.lowering.decoding import Decoding
 from moe_fuse.ascend.toolchain import answers, driver, examples, folder, parts, preflight, stages, unrecorded
 from moe_fuse.ascend.toolchain.shapes import Shapes, choose_shapes, left_free
 from moe_fuse.ascend.toolchain.stages import Stage
@@ -48,6 +49,7 @@ class Conversion:
     faster: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     stages: list[Stage] = dataclasses.field(default_factory=list)
     outputs: list[str] = dataclasses.field(default_factory=list)
+    decoding: Decoding | None = None  # for a language model
 
 
 def emit(
@@ -61,6 +63,7 @@ def emit(
     atc_flags: Sequence[str] = (),
     allowed_operators: Collection[str] = (),
     checked: bool = True,
+    context: int | None = None,
     devices: int | None = None,
     weights: ChipWeights | None = None,
     progress: Progress = silent,
@@ -70,12 +73,22 @@ def emit(
     if weights is not None:
         require_choice("weights", weights, ChipWeights)
     source = open_model(model)
+    generates = not (input_shape or dynamic_dims) and language.is_language_model(Path(model), source)
+    if context is not None and not generates:
+        raise MoeFuseError("--context is for a folder that `moe-fuse export` wrote with its defaults, and no shapes")
     shapes = choose_shapes(facts.fed_inputs(source.proto.graph), input_shape, dynamic_dims)
     flags = driver.atc_flags(soc, shapes, atc_flags)
     with staged_folder(Path(output), source.files) as staged:
         staged.adopt(unrecorded.files_in(Path(output)))
         staged.check_free([*[folder.MODEL] * (devices is None), folder.SCRIPT, folder.SUMMARY])
         fused = _fused(source, staged.scratch / "fused.onnx", weights, progress)
+        decoding = None
+        if generates:
+            growing, (fused, decoding, shapes) = fused, language.prepare(Path(model), fused, context, dtype)
+            if checked:
+                progress("Checking the cache", 0, 0)
+                language.check_cache(growing, fused, decoding)
+            language.write_runner(Path(model), staged.path)
         progress("Lowering", 0, 0)
         draft = lower(fused, dtype, allowed_operators)
         if free := left_free(shapes, input_shape):
@@ -99,7 +112,16 @@ def emit(
         blocks, faster = recorded_blocks(fused.proto), _faster_options(fused, draft, dtype, shapes)
         outputs = [value.name for value in draft.proto.graph.output]
         conversion = Conversion(
-            soc, dtype, shapes, blocks, draft.notes, agreement, faster, [stage for stage, _ in planned], outputs
+            soc,
+            dtype,
+            shapes,
+            blocks,
+            draft.notes,
+            agreement,
+            faster,
+            [stage for stage, _ in planned],
+            outputs,
+            decoding,
         )
         (staged.path / folder.SUMMARY).write_text(json.dumps(dataclasses.asdict(conversion), indent=2))
         staged.publish(last=[str(path.relative_to(staged.path)) for path in paths])
@@ -122,7 +144,10 @@ def _fused(source: ModelFile, path: Path, weights: ChipWeights | None, progress:
         ]
         if weights is None or all(0 < op.bits <= FORMATS[weights].bits for op in products):
             return source
-        convert(source.path, path, weights=weights, progress=progress)
+        if not convert(source.path, path, weights=weights, strict=True, progress=progress)["output"]:
+            raise CheckError(
+                f"the experts cannot be stored as {weights}; `moe-fuse convert --weights {weights}` says why"
+            )
         return open_model(path)
     report = fuse(source.path, path, weights=weights or "auto", progress=progress)
     if report["output"]:
@@ -162,7 +187,7 @@ def _faster_options(fused: ModelFile, draft: Draft, dtype: ChipType | None, shap
     )
     if dtype is None and all(facts.dtype_of(draft.types, node.input[0]) == FLOAT32 for node in products):
         faster["float32"] = ["--dtype", "fp16"]
-    listed = not any(node.op_type in preflight.SHAPED_BY_DATA for node in nodes)
+    listed = not shapes.has_too_many_axes and not any(node.op_type in preflight.SHAPED_BY_DATA for node in nodes)
     if shapes.is_unbounded and (options := examples.suggested_shapes(fused.proto, shapes, listed=listed)):
         faster["unbounded shapes"] = options
     return faster

@@ -39,6 +39,9 @@ def ascend(
     allow_op: Annotated[
         list[str] | None, typer.Option(metavar="TYPE", help="An operator that you know your CANN reads. Repeatable.")
     ] = None,
+    context: Annotated[
+        int | None, typer.Option(min=1, help="For an exported folder: the positions of its cache.", show_default="2048")
+    ] = None,
     devices: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Cut the model by layers into DIR/stage0 and so on.")
     ] = None,
@@ -69,6 +72,7 @@ def ascend(
                 atc_flags=atc_flags or (),
                 allowed_operators=allow_op or (),
                 checked=check,
+                context=context,
                 devices=devices,
                 weights=weights,
                 progress=progress,
@@ -77,11 +81,11 @@ def ascend(
         _say_problems(error.problems)
         raise
     _say_conversion(result)
-    models = [Path(stage.folder, folder.MODEL) for stage in result.stages]
+    models = [f"{stage.folder}/{folder.MODEL}" for stage in result.stages]
     written = ", ".join(str(output / name) for name in (*models, folder.OPERATORS, folder.SCRIPT))
     terminal.say(f"Wrote {written} and {output / folder.SELFTEST}.")
     if result.faster:
-        chosen = {"--soc": soc, "--dtype": dtype, "--weights": weights, "--devices": devices}
+        chosen = {"--soc": soc, "--dtype": dtype, "--weights": weights, "--context": context, "--devices": devices}
         if "unbounded shapes" not in result.faster:
             chosen |= {"--input-shape": input_shape, "--dynamic-dims": dynamic_dims}
         words = [word for option, value in chosen.items() if value for word in (option, value)]
@@ -98,7 +102,9 @@ def ascend(
         offline_model = driver.finish(output, progress, terminal.say)
     others = " and one for each further stage" if models[1:] else ""
     terminal.say(f"Wrote {offline_model}{others}.", "green")
-    if not weights:  # diff would hold the quantised experts to the original's tolerance
+    if result.decoding:
+        terminal.say(f"Next, on the NPU: {terminal.command_line('generate', output, '--backend', 'om')}")
+    elif not weights:  # diff would hold the quantised experts to the original's tolerance
         options = ["--backend", "om", *(["--dtype", dtype] if dtype else [])]
         terminal.say(
             f"To compare on your own --inputs: {terminal.command_line('diff', model, offline_model, *options)}"
@@ -122,6 +128,10 @@ def _say_conversion(result: "Conversion") -> None:
     for note in result.notes:
         terminal.say(note, "yellow" if note.startswith("Warning") else "")
     terminal.say(f"The preflight passed, for {result.soc} and {result.shapes.kind} shapes.")
+    if result.decoding:
+        terminal.say(
+            f"It generates with a 16-bit cache of {result.decoding.context} positions, which stays on the device."
+        )
     if not (found := result.agreement):
         terminal.say("The lowered model's outputs were not checked.", "yellow")
     elif found["exact"]:

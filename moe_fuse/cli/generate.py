@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -32,6 +32,9 @@ def generate(
     seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     threads: Annotated[int, typer.Option(min=0, max=1024, help="0 means one for each core.")] = 0,
+    backend: Annotated[
+        Literal["cpu", "ascend-sim", "om"], typer.Option(help="For a folder from `ascend`: the emulator, or an NPU.")
+    ] = "cpu",
     as_json: AsJson = False,
 ) -> None:
     """Generate text, or chat. Needs no PyTorch.
@@ -43,9 +46,14 @@ def generate(
         moe-fuse generate granite "Why is the sky blue?"
         moe-fuse generate granite --temperature 0.7
     """
-    from moe_fuse.generating.model import load
+    if backend == "cpu":
+        from moe_fuse.generating.model import load
 
-    model = load(folder, threads)
+        model = load(folder, threads)
+    else:
+        from moe_fuse.ascend import generation
+
+        model = generation.load(folder, backend)
 
     def answer(words: str) -> None:
         pieces = model.generate(words, max_tokens, temperature=temperature, top_p=top_p, seed=seed, raw=raw)

@@ -135,4 +135,8 @@ def test_the_hosts_files_need_only_numpy_and_python_3_8():
         tree = ast.parse(path.read_text(), feature_version=(3, 8))
         imported = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
         imported |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
-        assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names <= {"numpy", "npu"}
+        assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names <= {
+            "numpy",
+            "npu",
+            *["tokenizers"] * (path.name == "generate.py"),
+        }

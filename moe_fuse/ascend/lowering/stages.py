@@ -17,6 +17,12 @@ from moe_fuse.graph import edit, facts, walk
 _MEASURES = ("Shape", "Size")
 
 
+def _offsets_of(node: onnx.NodeProto) -> str | None:
+    """The products of one block share them."""
+    inputs = operators.KERNELS[node.op_type].inputs if node.domain == operators.DOMAIN else ()
+    return node.input[inputs.index("offsets")] if "offsets" in inputs else None
+
+
 class Layers:
     """A layer ends after a block's experts, at the first point where the fewest values are still to be read.
 
@@ -38,6 +44,7 @@ class Layers:
             else:
                 self._nodes.append(node)
                 self._needs.append(needs)
+        self._hoist_side_branches()
         self._made_at = {name: position for position, node in enumerate(self._nodes) for name in node.output}
         self._late = [value.name for value in graph.output if value.name not in self._made_at]
         self._needs[-1] = self._needs[-1].union(*(repeated.get(name, {name}) for name in self._late))
@@ -47,6 +54,24 @@ class Layers:
     def __len__(self) -> int:
         return len(self._edges) - 1
 
+    def _hoist_side_branches(self) -> None:
+        """What only leads to an output, as a layer's new cache does, follows its inputs at once."""
+        nodes, end = self._nodes, len(self._nodes)
+        last = max((position for position, node in enumerate(nodes) if _offsets_of(node)), default=0)
+        wanted, place, made = set(nodes[last].output), {}, dict[str, int]()
+        for position in reversed(range(last + 1)):
+            if wanted.intersection(nodes[position].output):
+                wanted |= self._needs[position]
+                place[position] = position
+        for position, (node, needs) in enumerate(zip(nodes, self._needs, strict=True)):
+            place.setdefault(position, max((made[name] for name in needs if name in made), default=end))
+            made |= dict.fromkeys(node.output, place[position])
+        order = sorted(range(end), key=place.__getitem__)
+        self._nodes, self._needs = (
+            [nodes[position] for position in order],
+            [self._needs[position] for position in order],
+        )
+
     def _layer_ends(self) -> list[int]:
         waiting = np.zeros(len(self._nodes) + 1)  # at each position, the earlier values that are read from there on
         for name, made in self._made_at.items():
@@ -54,8 +79,8 @@ class Layers:
             waiting[made + 1 : self._last_read.get(name, made) + 1] += 1 if has_rank else np.inf
         blocks: dict[str, list[int]] = {}
         for position, node in enumerate(self._nodes):
-            if node.domain == operators.DOMAIN and "offsets" in (inputs := operators.KERNELS[node.op_type].inputs):
-                blocks.setdefault(node.input[inputs.index("offsets")], []).append(position)
+            if offsets := _offsets_of(node):
+                blocks.setdefault(offsets, []).append(position)
         gaps = [range(one[-1] + 1, other[0] + 1) for one, other in itertools.pairwise(blocks.values())]
         ends = (min(gap, key=waiting.item) for gap in gaps if gap)
         return sorted({end for end in ends if np.isfinite(waiting[end])})

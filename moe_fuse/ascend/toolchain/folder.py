@@ -20,6 +20,7 @@ WEIGHTS = "model.atc.weights"
 OPERATORS = "ops"
 SCRIPT = "convert.sh"
 SELFTEST = "selftest.py"
+GENERATOR = "generate.py"
 RUNNER = "npu.py"
 SUMMARY = "conversion.json"
 OFFLINE_MODELS = ("model.om", "model_linux_aarch64.om", "model_linux_x86_64.om")

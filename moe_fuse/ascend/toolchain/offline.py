@@ -16,7 +16,7 @@ from moe_fuse.ascend.toolchain.shapes import ANY, Shapes, spell
 from moe_fuse.errors import CheckError, MoeFuseError
 from moe_fuse.graph import facts
 
-_PYTHON = "python3"  # the one that CANN is set up for, which need not be ours
+PYTHON = "python3"  # the one that CANN is set up for, which need not be ours
 _PREFERRED_TOKENS = 16
 
 
@@ -57,14 +57,22 @@ class OfflineModel:
 
 def _call_runner(*paths: Path) -> None:
     try:
-        done = subprocess.run([_PYTHON, folder.HOST / folder.RUNNER, *paths], capture_output=True, errors="replace")
+        done = subprocess.run([PYTHON, folder.HOST / folder.RUNNER, *paths], capture_output=True, errors="replace")
     except OSError as error:
-        raise MoeFuseError(f"cannot run {_PYTHON}: {error.strerror}; put CANN's Python first on PATH") from error
-    reason = (done.stderr.strip().splitlines() or [f"{_PYTHON} ended with status {done.returncode}"])[-1]
-    if done.returncode == MoeFuseError.exit_status:
-        raise MoeFuseError(reason)
+        raise no_python(error) from error
     if done.returncode:
-        raise CheckError(f"the .om did not run: {reason}; run {folder.SELFTEST} beside it to find the fault")
+        raise runner_error(done.returncode, done.stderr)
+
+
+def no_python(error: OSError) -> MoeFuseError:
+    return MoeFuseError(f"cannot run {PYTHON}: {error.strerror}; put CANN's Python first on PATH")
+
+
+def runner_error(status: int, log: str) -> MoeFuseError:
+    reason = (log.strip().splitlines() or [f"{PYTHON} ended with status {status}"])[-1]
+    if status == MoeFuseError.exit_status:
+        return MoeFuseError(reason)
+    return CheckError(f"the .om did not run: {reason}; run {folder.SELFTEST} beside it to find the fault")
 
 
 def pin_shapes(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:

@@ -12,6 +12,7 @@ from moe_fuse.errors import MoeFuseError
 ANY = "-1"
 _SIZE = re.compile(r"-1|[0-9]+(~[0-9]+)?")
 _MAX_LISTED = 100
+MAX_AXES = 128
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,11 @@ class Shapes:
     @property
     def is_unbounded(self) -> bool:
         return not self.listed and any(ANY in sizes for sizes in self.inputs.values())
+
+    @property
+    def has_too_many_axes(self) -> bool:
+        """For ACL to choose among listed shapes."""
+        return sum(map(len, self.inputs.values())) > MAX_AXES
 
     def fixed(self, entry: int = 0) -> dict[str, list[int | None]]:
         """The sizes that leave no choice, given that entry of the listed shapes. None stands for the others."""

@@ -9,7 +9,7 @@ from moe_fuse.ascend import limits
 from moe_fuse.ascend.lowering import Draft
 from moe_fuse.ascend.lowering.sizes import types_at
 from moe_fuse.ascend.lowering.stages import Layers
-from moe_fuse.ascend.toolchain.shapes import ANY, Shapes
+from moe_fuse.ascend.toolchain.shapes import ANY, MAX_AXES, Shapes
 from moe_fuse.graph import facts
 
 _FOR_WEIGHTS = 0.9  # of a chip's memory; activations, a cache and the runtime need the rest
@@ -28,13 +28,17 @@ def plan(draft: Draft, shapes: Shapes, soc: str, devices: int | None) -> list[tu
     layers = Layers(draft)
     models = [draft.proto] if devices is None else layers.cut(devices)
     _note_memory(draft, layers, soc, len(models))
-    if devices is None:
-        return [(Stage(".", shapes, _outputs(draft.proto)), draft.proto)]
-    sized = [types_at(draft, shapes.fixed(entry)) for entry in range(len(shapes.listed) or 1)]
-    return [
-        (Stage(f"stage{number}", _shapes_of(model, shapes, sized), _outputs(model)), model)
-        for number, model in enumerate(models)
-    ]
+    stages = [Stage(".", shapes, _outputs(draft.proto))]
+    if devices is not None:
+        sized = [types_at(draft, shapes.fixed(entry)) for entry in range(len(shapes.listed) or 1)]
+        stages = [
+            Stage(f"stage{n}", _shapes_of(model, shapes, sized), _outputs(model)) for n, model in enumerate(models)
+        ]
+    if any(stage.shapes.listed and stage.shapes.has_too_many_axes for stage in stages):
+        draft.notes.append(
+            f"Warning: ACL takes no listed shapes for inputs of over {MAX_AXES} axes in all; use ranges or --devices."
+        )
+    return list(zip(stages, models, strict=True))
 
 
 def _outputs(model: onnx.ModelProto) -> list[str]:

@@ -163,28 +163,49 @@ class Model:
         acl.call("mdl.get_desc", self._description, self._id)
         self._inputs = [self._about("get_input_name_by_index", index) for index in range(self._about("get_num_inputs"))]
         self._output_sizes = [self._about("get_output_size_by_index", i) for i in range(self._about("get_num_outputs"))]
+        self._kept: dict[int, tuple[int, list[Tensor]]] = {}  # by input: its output, and their two buffers
         self._listed = _GEAR_INPUT in self._inputs
         self._ranged = not self._listed and (ranged or not all(self._output_sizes))
 
     def _about(self, call: str, *index: int) -> Any:
         return self._acl.get(f"mdl.{call}", self._description, *index)
 
+    def keep(self, name: str, output: int, size: int) -> None:
+        """From now on a flat input stays on the device. It starts as zeros, and each run replaces it by that output."""
+        index, device = self._inputs.index(name), self.device
+        device.select()
+        zeros, kind = np.zeros(size, np.float32), self._about("get_input_data_type", index)
+        capacity = max(self._about("get_input_size_by_index", index), self._output_sizes[output])
+        self._kept[index] = output, [device.upload(zeros, kind, device.cleanup, capacity) for _ in range(2)]
+
     def run(self, feeds: Mapping[str, Array], output_bytes: int = _OUTPUT_BYTES) -> list[Array]:
+        """An output that stays on the device is None."""
         self.device.select()
+        kept = {output: buffers[1] for output, buffers in self._kept.values()}
         with contextlib.ExitStack() as held:
             inputs = [self._place(index, feeds, held) for index in range(len(self._inputs))]
-            outputs = []
-            for index, size in enumerate(self._output_sizes):
-                address = self.device.allocate(size or output_bytes, held)
-                outputs.append(Tensor(address, size or output_bytes, (), self._about("get_output_data_type", index)))
+            outputs = [
+                kept.get(i) or self._room(i, size or output_bytes, held) for i, size in enumerate(self._output_sizes)
+            ]
             given, results = self._dataset(inputs, held), self._dataset(outputs, held)
             self._declare_shapes(given, inputs, held)
             self._acl.call("mdl.execute", self._id, given, results)
-            shaped = (tensor._replace(shape=self._output_shape(results, i)) for i, tensor in enumerate(outputs))
-            return [self.device.download(tensor) for tensor in shaped]
+            for _, buffers in self._kept.values():
+                buffers.reverse()
+            return [
+                None
+                if index in kept
+                else self.device.download(tensor._replace(shape=self._output_shape(results, index)))
+                for index, tensor in enumerate(outputs)
+            ]
+
+    def _room(self, index: int, size: int, held: contextlib.ExitStack) -> Tensor:
+        return Tensor(self.device.allocate(size, held), size, (), self._about("get_output_data_type", index))
 
     def _place(self, index: int, feeds: Mapping[str, Array], held: contextlib.ExitStack) -> Tensor:
         name, size = self._inputs[index], self._about("get_input_size_by_index", index)
+        if index in self._kept:
+            return self._kept[index][1][0]
         if name == _GEAR_INPUT:
             return Tensor(self.device.allocate(size, held), size, (), 0)
         if name not in feeds:
@@ -252,6 +273,7 @@ class Pipeline:
     ) -> None:
         self.conversion = read_conversion(folder)
         self._stages = []
+        self._has_cache = False
         for number, stage in enumerate(self.conversion["stages"]):
             om = (None if number else first_om) or find_om(folder / stage["folder"])
             if om is None:
@@ -265,6 +287,27 @@ class Pipeline:
             results = model.run(values, output_bytes)
             values.update(zip(outputs, results))
         return [values[name] for name in self.conversion["outputs"]] if self._stages[1:] else results
+
+    def extend(self, ids: Sequence[int], past: int) -> Array:
+        """For a language model: the logits after `ids`. `past` is 0 to start again, or the number of tokens so far."""
+        decoding = self.conversion["decoding"]
+        for name, result in () if self._has_cache else decoding["caches"].items():
+            model, outputs = next(stage for stage in self._stages if result in stage[1])
+            model.keep(name, outputs.index(result), int(self.conversion["shapes"]["inputs"][name][0]))
+        self._has_cache = True
+        for feeds in calls_for(decoding["steps"], ids, past):
+            logits = self.run(feeds)[0]
+        return logits[0, -1]
+
+
+def calls_for(steps: Sequence[int], ids: Sequence[int], past: int) -> Iterator[dict[str, Array]]:
+    """The inputs of each call that it takes to feed `ids`, with the largest of `steps` that fits."""
+    start = 0
+    while start < len(ids):
+        end = start + max(step for step in steps if start + step <= len(ids))
+        positions = np.arange(past + start, past + end, dtype=np.int64)
+        yield {"input_ids": np.array([ids[start:end]], np.int64), "position_ids": positions[None]}
+        start = end
 
 
 def load_arrays(path: Path, prefix: str = "arr") -> list[Array]:

@@ -1,0 +1,106 @@
+"""From an exported folder to generated text, on the emulator and on a stand-in for pyACL."""
+
+import json
+import sys
+
+import numpy as np
+import onnx
+import pytest
+import tokenizers
+
+import moe_fuse
+from moe_fuse.ascend import conversion, generation
+from moe_fuse.errors import CheckError
+from moe_fuse.graph import edit, names
+from tests.ascend.helpers import SOC, normal, parse, worst_token_error
+
+WORDS = 32
+# One attention head with a window of 12, whose values know their position.
+LAYER = """
+    k{n} = MatMul(h{n}, key{n})  kk{n} = Unsqueeze(k{n}, one)  all{n} = Concat<axis=2>(past{n}, kk{n})
+    seen{n} = Squeeze(all{n}, one)  turned{n} = Transpose<perm=[0,2,1]>(seen{n})  s{n} = MatMul(h{n}, turned{n})
+    m{n} = Where(visible, s{n}, never)  p{n} = Softmax(m{n})  a{n} = MatMul(p{n}, seen{n})  in{n} = Add(h{n}, a{n})
+    h{next} = Add(in{n}, out{n})
+"""
+GRAPH = """
+    (int64[B,T] input_ids, int64[B,S] attention_mask, int64[B,T] position_ids, float[B,1,P,32] past0,
+     float[B,1,P,32] past1) => (float[B,T,32] logits, float[B,1,S,32] all0, float[B,1,S,32] all1) {{
+    e = Gather(table, input_ids)  ps = Shape(past0)  before = Gather(ps, two)  ms = Shape(attention_mask)
+    total = Gather(ms, step)  rows = Range(before, total, step)  columns = Range(zero, total, step)
+    column = Unsqueeze(rows, one)  distance = Sub(column, columns)  causal = GreaterOrEqual(distance, zero)
+    near = Less(distance, window)  both = And(causal, near)  real = Cast<to=9>(attention_mask)
+    given = Unsqueeze(real, one)  visible = And(both, given)
+    f = Cast<to=1>({positions})  u = Unsqueeze(f, last)  angle = Mul(u, rates)  wave = Sin(angle)  h0 = Add(e, wave)
+    {layers}
+    logits = MatMul(h2, head)
+}}"""
+
+
+def save_export(folder, block, positions="position_ids"):
+    """A folder as `moe-fuse export` writes it, of two layers around copies of a fused block."""
+    weights = {name: normal(32, 32, number + 1)[..., 0] / 6 for number, name in enumerate(("key0", "key1", "head"))}
+    numbers = {"zero": 0, "step": 1, "two": 2, "window": 12, "one": [1], "last": [-1], "never": np.float32(-1e9)}
+    layers = "".join(LAYER.format(n=n, next=n + 1) for n in (0, 1))
+    model = onnx.load(block)
+    opset = next(entry.version for entry in model.opset_import if not entry.domain)
+    graph = parse(
+        GRAPH.format(layers=layers, positions=positions),
+        opset,
+        table=normal(WORDS, 32),
+        rates=normal(32),
+        **weights,
+        **numbers,
+    ).graph
+    for n in (0, 1):
+        copy = onnx.compose.add_prefix_graph(model.graph, f"block{n}/")
+        graph.initializer.extend(copy.initializer)
+        graph.node.extend([*copy.node, onnx.helper.make_node("Identity", [f"in{n}"], [copy.input[0].name])])
+        graph.node.append(onnx.helper.make_node("Concat", [copy.output[0].name] * 2, [f"out{n}"], axis=2))
+        names.rename_values(graph, {f"past{n}": f"input.cache.{n}", f"all{n}": f"output.cache.{n}"})
+    edit.prune(graph)
+    model.graph.CopyFrom(graph)
+    folder.mkdir(exist_ok=True)
+    onnx.save(model, folder / "model.onnx")
+    (folder / "export.json").write_text("{}")
+    (folder / "config.json").write_text(json.dumps({"vocab_size": WORDS, "max_position_embeddings": 64}))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(WORDS)}, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+PROMPT = " ".join(f"w{n * 7 % WORDS}" for n in range(19))
+
+
+@pytest.fixture(scope="module")
+def export(fused_block, tmp_path_factory):
+    return save_export(tmp_path_factory.mktemp("export"), fused_block)
+
+
+def test_the_emulator_gives_the_cpus_tokens_and_starts_again(export, tmp_path):
+    conversion.emit(export, tmp_path, soc=SOC, context=32)
+    ours, theirs = generation.load(tmp_path, "ascend-sim"), moe_fuse.load(export)
+    for prompt in (PROMPT, "w3 w1"):
+        assert "".join(ours.generate(prompt, 6)) == "".join(theirs.generate(prompt, 6))
+    assert worst_token_error(*(model.feed([4, 5], all_logits=True) for model in (ours, theirs))) < 1e-2
+    with pytest.raises(moe_fuse.MoeFuseError, match="context is full"):
+        ours.feed([1] * 30)
+
+
+def test_on_two_devices_only_tokens_and_logits_cross_the_bus(export, command, on_npu, request, monkeypatch, tmp_path):
+    assert command("ascend", export, "-o", tmp_path, "--soc", SOC, "--devices", 2).status == 0
+    monkeypatch.setenv("NPU_COUNT", "2")
+    expected = command("generate", export, PROMPT, "--max-tokens", 5).out
+    assert on_npu(tmp_path / "generate.py", PROMPT, "--max-tokens", 5).out == expected
+    # For each of the 23 tokens, a row and some of the mask pass between the stages. A cache would be 4 KiB a call.
+    assert sys.modules["acl"].traffic[2] < 23 * 256 + 8 * 256
+    assert on_npu(tmp_path / "selftest.py").status == 0
+    request.getfixturevalue("npu")
+    assert command("generate", tmp_path, PROMPT, "--max-tokens", 5, "--backend", "om").out == expected
+    monkeypatch.setenv("NPU_COUNT", "0")
+    assert "cannot open NPU 0" in command("generate", tmp_path, PROMPT, "--backend", "om").err
+
+
+def test_a_model_that_counts_positions_by_its_cache_is_refused(fused_block, tmp_path):
+    with pytest.raises(CheckError, match="cache of fixed size"):
+        conversion.emit(save_export(tmp_path / "export", fused_block, "rows"), tmp_path / "out", soc=SOC)
