@@ -122,8 +122,9 @@ class BlockTally:
             jittered = logits * (1 + 1e-3 * np.sin(1e9 * logits.astype(np.float64)))
             return near & ~(near_ties(router, logits, bias, 0) & near_ties(router, jittered, bias, 0))
 
-    def judge(self) -> BlockErrors:
-        error, suspect = self._judge_experts() if self.standard.is_lossy else (self._error, self._common_expert())
+    def judge(self, by_expert: bool) -> BlockErrors:
+        """A lossy block is held to its mean token, and with `by_expert` also to its worst expert."""
+        error, suspect = self._judge_loss(by_expert) if self.standard.is_lossy else (self._error, self._common_expert())
         problem, order = self._problem(), slice(None, None, -1 if self.tap.is_reversed else 1)
         agreement = 1 - (self._flips + self.misrouted) / max(self._tokens, 1)
         result = BlockErrors(
@@ -145,18 +146,19 @@ class BlockTally:
             result["suspect_expert"] = range(self.tap.experts)[order][suspect]
         return result
 
-    def _judge_experts(self) -> tuple[float, int | None]:
-        """The mean token's error, or the worst expert's if that is larger; and that expert, if it fails.
+    def _judge_loss(self, by_expert: bool) -> tuple[float, int | None]:
+        """The error, and the worst expert if it fails.
 
         A trained model loses much more in a few tokens, so an expert is judged by the median of those it dominates.
         """
         errors = np.nan_to_num(np.concatenate(self._own_errors))
-        if not errors.size:
-            return 0.0, None
+        mean = float(np.minimum(errors, 1).sum() / max(errors.size, 1))
+        if not (by_expert and errors.size):
+            return mean, None
         # The typical token joins every expert's, so that one stray token cannot condemn an expert that got few.
         dominance = np.vstack([np.vstack(self._shares) ** 2, np.ones(self.tap.experts)])
         dominance[:-1] /= np.maximum(dominance[:-1].sum(1, keepdims=True), np.finfo(float).tiny)
-        mean, errors = float(np.minimum(errors, 1).mean()), np.append(errors, np.median(errors))
+        errors = np.append(errors, np.median(errors))
         order = np.argsort(errors)
         weights = np.cumsum(dominance[order] ** 2, axis=0)
         medians = errors[order][(weights >= weights[-1] / 2).argmax(0)]

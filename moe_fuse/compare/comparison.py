@@ -18,6 +18,7 @@ from moe_fuse.compare.outputs import OutputTally
 from moe_fuse.compare.recording import Batch, Recording
 from moe_fuse.compare.results import BlockDiff, BlockErrors, OutputDiff, TextFigures
 from moe_fuse.compare.switches import Switches
+from moe_fuse.compare.trials import ALONE
 from moe_fuse.errors import CheckError, MoeFuseError
 from moe_fuse.generating.interface import IDS, LOGITS
 from moe_fuse.graph import facts, walk
@@ -148,10 +149,14 @@ class Comparison:
         return results
 
     def blocks(self) -> list[BlockDiff]:
-        measured = {
-            position: _with_trials(tally.judge(), {n: blocks[position].judge() for n, blocks in self._ran().items()})
-            for position, tally in self._blocks.items()
-        }
+        measured, ran = {}, self._ran()
+        for position, tally in self._blocks.items():
+            # An expert's own tokens may all be odd ones, so it is judged on those only if it could not be given others.
+            was_alone = ALONE in ran and tally.tap.gate in self._recording.gates
+            hostile = {
+                name: blocks[position].judge(by_expert=name == ALONE and was_alone) for name, blocks in ran.items()
+            }
+            measured[position] = _with_trials(tally.judge(by_expert=not was_alone), hostile)
         return [
             BlockDiff(report=block, measured=measured.get(position))
             for position, block in enumerate(self._recording.blocks)

@@ -187,7 +187,8 @@ class Recording:
             return
         crowd = next(tokens for limit, tokens in _CROWDS.items() if self.original.size < limit)
         crowd = min(crowd, _CROWD_WITH_ATTENTION) if self.maker.takes_words else crowd
-        for trial in trials.hostile(crowd, not self.consent.lower_ties, self.is_lossy, bool(self._defaults)):
+        ties_count = not self.consent.lower_ties
+        for trial in trials.hostile(crowd, ties_count, self.is_lossy, self.maker.takes_words, bool(self._defaults)):
             yield from [trial] * (math.ceil(_FEWEST_TRIAL_TOKENS / size) if trial.logits else 1)
 
     @functools.cached_property

@@ -13,6 +13,7 @@ Pattern = Callable[[np.random.Generator, int], Array]
 _TOKENS = 64
 _ROWS = 61  # of a pattern of logits
 TOKENS_PER_EXPERT = 4
+ALONE = "each expert alone"
 
 
 @dataclass(frozen=True)
@@ -59,20 +60,26 @@ def _large(values: Array, random: np.random.Generator) -> Array:
 
 
 def each_expert_alone(tokens: int, first: int) -> Trial:
-    """Token t gives nearly all its weight to expert `first + t`."""
+    """Token t gives nearly all its weight to expert `first + t`. Each round moves on by one: first tokens are odd."""
 
     def logits(random: np.random.Generator, experts: int) -> Array:
-        return np.asarray(np.roll(11 * np.eye(experts), first, 1) - 5 + 0.3 * random.random((experts, experts)))
+        return np.asarray(
+            np.roll(11 * np.eye(experts), first + first // experts, 1) - 5 + 0.3 * random.random((experts, experts))
+        )
 
-    return Trial("each expert alone", tokens, logits=logits)
+    return Trial(ALONE, tokens, 1, logits=logits)
 
 
-def hostile(crowd: int, ties_count: bool, is_lossy: bool, has_defaults: bool) -> Iterator[Trial]:
+def hostile(crowd: int, ties_count: bool, is_lossy: bool, reads_words: bool, has_defaults: bool) -> Iterator[Trial]:
     """`crowd` is the most tokens that the model can afford at once."""
-    yield Trial("one token", 1, 1)
-    yield Trial("many short sequences", 33, 11)
-    yield Trial("a long sequence on the same experts", crowd, 1, repeats_one_token=True, logits=_crowded)
-    yield Trial("many sequences on the same experts", crowd, crowd, repeats_one_token=True, logits=_crowded)
+    # A trained language model gives a sequence's first token huge activations, which rounding spoils far more.
+    firsts_count = not (is_lossy and reads_words)
+    if firsts_count:
+        yield Trial("one token", 1, 1)
+        yield Trial("many short sequences", 33, 11)
+    yield Trial("a long sequence on the same experts", crowd, 1, repeats_one_token=firsts_count, logits=_crowded)
+    if firsts_count:
+        yield Trial("many sequences on the same experts", crowd, crowd, repeats_one_token=True, logits=_crowded)
     yield Trial("low logits", logits=_around(-4.25, 1.25))
     yield Trial("close logits", logits=_around(4.8, 0.5))
     if ties_count:
