@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+from typing_extensions import Self
 
 Model = TypeVar("Model")
 Result = TypeVar("Result")

@@ -15,7 +15,7 @@ from moe_fuse.arrays import BFLOAT16, FLOAT32, Array
 from moe_fuse.checking import specified
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.files import ModelFile, runnable, tensors
-from moe_fuse.files.compatibility import use_exact_arithmetic
+from moe_fuse.files.compatibility import locate_data, use_exact_arithmetic
 from moe_fuse.graph import walk
 from moe_fuse.operators.definitions import DOMAIN
 
@@ -100,9 +100,7 @@ class OnnxRuntime:
             use_exact_arithmetic(proto)
         options = _options(tuned)
         if folder := folder or _gather_locations(proto, model):
-            options.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path", os.fsencode(folder)
-            )
+            locate_data(options, proto, folder)
         with self._reporting("load"):
             self.session = runtime.session(
                 proto.SerializeToString(), kernels=fused and kernels, threads=threads, options=options

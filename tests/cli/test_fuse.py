@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+from onnx import TensorProto, helper
 
 import moe_fuse
 from tests.compare.samples import editing
@@ -86,7 +87,8 @@ def test_nothing_fused_is_exit_3_with_a_report_and_no_model(run, model, words, e
 def test_a_declined_block_stops_only_a_strict_run(run):
     with editing("model.onnx") as model:
         nodes = (node for node in model.graph.node if node.name.startswith("layers.1.moe"))
-        next(node for node in nodes if node.op_type == "Sigmoid").op_type = "Hardmax"
+        hidden = next(node for node in nodes if node.op_type == "Sigmoid").output[0]
+        model.graph.output.append(helper.make_tensor_value_info(hidden, TensorProto.FLOAT, None))
     status, _, err = run("model.onnx", "--strict", "--report", "report.json")
     assert status == 1
     assert "without --strict" in err

@@ -1,20 +1,27 @@
-"""Adds the missing files of format1/: `python -m tests.install.generate_fixtures`.
+"""Adds the missing files of the current format: `python -m tests.install.generate_fixtures`.
 
-A file that exists is never rewritten, since it stands for the models that users already have. One is a whole model
-with its report. The others are one block from `x` to `y`, with an input and the NumPy reference's answer beside it.
+A file that exists is never rewritten, since it stands for the models that users already have. Each goes
+from `x` to `y`, with an input and the NumPy reference's answer beside it.
 """
 
-import json
 from typing import NamedTuple
 
 import numpy as np
 import onnx
 
-import moe_fuse
 from moe_fuse.arrays import BFLOAT16, FLOAT16, FLOAT32
 from moe_fuse.operators import bodies, reference, storage
 from moe_fuse.operators.builder import Builder
-from moe_fuse.operators.definitions import GroupedMatmul, MoECombine, MoEDispatch, MoERouter
+from moe_fuse.operators.definitions import (
+    VERSION,
+    CachedAttention,
+    DenseGather,
+    DenseMatmul,
+    GroupedMatmul,
+    MoECombine,
+    MoEDispatch,
+    MoERouter,
+)
 from tests.corpus import EXPORTS
 from tests.install.run_fixtures import FOLDER
 from tests.operators.graphs import model_of, pack, value_info, with_zero_points
@@ -118,16 +125,57 @@ class Block:
         inputs = {"rows": self.multiply(GroupedMatmul(WIDTH, HIDDEN), x=rows, offsets=offsets), "inverse": inverse}
         inputs |= after
         y = self.cast(self.call(MoECombine(), [reference.combine(**self.read(inputs))], **inputs)[0], FLOAT32)
-        ends = ([value_info(name, FLOAT32, ["tokens", HIDDEN])] for name in ("x", y))
+        self.write(path, y, {"fp32": 5e-6, "bf16": 6e-3, "int8": 2e-2}[case.compute] if case.dtype == FLOAT32 else 1e-2)
+
+    def save_dense(self, path):
+        """A product with a table, plus rows of that table."""
+        self.values["x"] = self.draw(TOKENS, HIDDEN)
+        table = [self.draw(HIDDEN, HIDDEN)]
+        chosen = storage.choose_storage(GroupedMatmul(HIDDEN, HIDDEN), table, self.case.weights, "fp32", False)
+        packed, (plain,) = pack(chosen, table)
+        stored, scheme = (
+            {key: self.constant(part) for key, part in packed.items()},
+            (chosen.op.bits, chosen.op.block_size),
+        )
+        ids = self.rng.integers(HIDDEN, size=TOKENS)
+        (product,) = self.call(DenseMatmul(HIDDEN, HIDDEN, *scheme), [self.values["x"] @ plain.T], x="x", **stored)
+        (rows,) = self.call(DenseGather(HIDDEN, HIDDEN, *scheme), [plain[ids]], ids=self.constant(ids), **stored)
+        y = self.builder.op("Add", product, rows)
+        self.values[y] = self.values[product] + self.values[rows]
+        self.write(path, y, 5e-6)
+
+    def save_attention(self, path):
+        """Two heads of queries on one of keys, after five cached positions."""
+        width, past, op = 16, 5, CachedAttention(scale=0.25, window=12)
+        self.values["x"] = self.draw(TOKENS, 2 * width)
+        query = self.builder.op("Reshape", "x", [1, TOKENS, 2, width])
+        self.values[query] = self.values["x"].reshape(1, TOKENS, 2, width)
+        shapes = dict.fromkeys(("key", "value"), (1, TOKENS, 1, width)) | dict.fromkeys(
+            ("cos", "sin"), (1, TOKENS, width)
+        )
+        shapes |= dict.fromkeys(("past_keys", "past_values"), (1, 1, 32, width)) | {"sinks": (2,)}
+        inputs = {key: self.constant(self.draw(*shape)) for key, shape in shapes.items()} | {"query": query}
+        inputs["visible"] = self.constant(np.tri(TOKENS, past + TOKENS, past, bool)[None, None])
+        result, *_ = self.call(op, reference.attention(op, **self.read(inputs)), **inputs)
+        y = self.builder.op("Reshape", result, [TOKENS, -1])
+        self.values[y] = self.values[result].reshape(TOKENS, -1)
+        self.write(path, y, 5e-6)
+
+    def write(self, path, y, tolerance):
+        ends = ([value_info(name, FLOAT32, ["tokens", self.values[name].shape[1]])] for name in ("x", y))
         onnx.save(model_of(self.builder, *ends, self.constants), path)
-        tolerance = {"fp32": 5e-6, "bf16": 6e-3, "int8": 2e-2}[case.compute] if case.dtype == FLOAT32 else 1e-2
         np.savez(path.with_suffix(".npz"), x=self.values["x"], y=self.values[y], tolerance=tolerance)
 
 
 if __name__ == "__main__":
-    for name, case in CASES.items():
-        if not (FOLDER / f"{name}.onnx").exists():
-            Block(case).save(FOLDER / f"{name}.onnx")
-    if not WHOLE_MODEL.exists():
-        report = moe_fuse.fuse(WHOLE_SOURCE.path, WHOLE_MODEL) | {"output": WHOLE_MODEL.name}
-        WHOLE_REPORT.write_text(json.dumps(report, indent=2) + "\n")
+    # Version 2 stores the experts as version 1 does, so one block stands for its numbered bodies.
+    writers = {
+        "block": Block(CASES["panels_int4_zero_points"]._replace(biases=True, kept_router=True)).save,
+        "dense": Block(CASES["panels_int8"]).save_dense,
+        "attention": Block(CASES["plain_fp32"]).save_attention,
+    }
+    for name, write in writers.items():
+        path = FOLDER.with_name(f"format{VERSION}") / f"{name}.onnx"
+        path.parent.mkdir(exist_ok=True)
+        if not path.exists():
+            write(path)

@@ -10,6 +10,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidGraph
 
 FOLDER = Path(__file__).with_name("format1")
 FIXTURES = sorted(path.with_suffix(".onnx") for path in FOLDER.glob("*.npz"))
+LATER_FIXTURES = sorted(FOLDER.with_name("format2").glob("*.onnx"))
 
 
 def check_kernels(path, library):
@@ -49,7 +50,9 @@ def outcome_of_bodies(path):
 
 
 if __name__ == "__main__":
-    for fixture in FIXTURES:
+    for fixture in LATER_FIXTURES:
+        check_bodies(fixture)
+    for fixture in FIXTURES + LATER_FIXTURES:
         check_kernels(fixture, sys.argv[1])
     print("kernels: ran")
     print("bodies:", *sorted(set(map(outcome_of_bodies, FIXTURES))))

@@ -1,4 +1,4 @@
-"""Fused models of format 1, which every later release must run."""
+"""Fused models of each format, which every later release must run."""
 
 import json
 import os
@@ -10,15 +10,15 @@ import onnx
 import pytest
 
 import moe_fuse
-from moe_fuse.operators.definitions import OPERATORS
+from moe_fuse.operators.definitions import OPERATORS, operator_of
 from tests.install.generate_fixtures import WHOLE_MODEL, WHOLE_REPORT, WHOLE_SOURCE
-from tests.install.run_fixtures import FIXTURES, FOLDER, check_bodies, check_kernels, without_bodies
+from tests.install.run_fixtures import FIXTURES, FOLDER, LATER_FIXTURES, check_bodies, check_kernels, without_bodies
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "c" / "run_fused.c"
 ONNXRUNTIME = os.environ.get("ONNXRUNTIME_ROOT")
 
 
-@pytest.mark.parametrize("path", FIXTURES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", FIXTURES + LATER_FIXTURES, ids=lambda path: path.stem)
 def test_a_stored_block_gives_its_stored_answer(path):
     check_kernels(path, moe_fuse.library_path())
     check_bodies(path)
@@ -43,8 +43,10 @@ def test_a_report_has_every_field_of_the_stored_one(tmp_path):
 
 
 def test_the_stored_models_use_every_operator_and_input():
-    nodes = [node for path in FIXTURES for node in onnx.load(path).graph.node if node.domain]
-    used = {(node.op_type, position) for node in nodes for position, name in enumerate(node.input) if name}
+    nodes = [node for path in FIXTURES + LATER_FIXTURES for node in onnx.load(path).graph.node if node.domain]
+    used = {
+        (operator_of(node).__name__, position) for node in nodes for position, name in enumerate(node.input) if name
+    }
     assert used == {(name, position) for name, op in OPERATORS.items() for position in range(len(op.inputs))}
 
 

@@ -18,6 +18,7 @@ from moe_fuse.arrays import BFLOAT16, FLOAT16, FLOAT32, Array
 from moe_fuse.ascend import operators
 from moe_fuse.ascend.lowering.precision import HALF_KINDS, through_float32
 from moe_fuse.errors import CheckError
+from moe_fuse.files.compatibility import locate_data
 from moe_fuse.graph import edit, facts, names, walk
 from moe_fuse.operators import definitions
 from moe_fuse.operators.builder import Builder
@@ -68,7 +69,7 @@ def run(model: onnx.ModelProto, inputs: Sequence[Any], data_folder: Path | None 
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")
     if data_folder:
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(data_folder))
+        locate_data(options, model, data_folder)
     feeds = {value.name: _widen(array) for value, array in zip(model.graph.input, inputs, strict=True)}
     try:
         return list(runtime.session(model.SerializeToString(), kernels=False, options=options).run(None, feeds))
