@@ -4,17 +4,20 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from moe_fuse.operators.definitions import MoEDispatch, MoERouter, operator_of
 from moe_fuse.passes.graph import Graph, Node, Source
 from moe_fuse.passes.tracing import contrib, folding, layout, products
 from moe_fuse.passes.tracing.evaluation import Unknown
 from moe_fuse.passes.tracing.reductions import SELECTIONS
-from moe_fuse.passes.tracing.sizes import COMPARISONS, Size, product_of
+from moe_fuse.passes.tracing.sizes import COMPARISONS, Size, divide, product_of
 from moe_fuse.passes.tracing.statics import Statics
 
 MOST_EXPERTS = 4096
 _CASTS = frozenset({"Cast", "CastLike"})
 _MOVES = _CASTS | layout.MOVES.keys()
+_REPEATS = ("Expand", "Tile")
 _WEIGHT_MOVES = _MOVES | {"DequantizeLinear", "GatherND", "com.microsoft.GatherBlockQuantized"}
 # Blocks built from the later ones are found so that the report can say why they stay.
 _PRODUCTS = (products.RULES.keys() | contrib.OPERATORS.keys() | {"MatMulInteger", "QLinearConv", "QLinearMatMul"}) | {
@@ -23,12 +26,20 @@ _PRODUCTS = (products.RULES.keys() | contrib.OPERATORS.keys() | {"MatMulInteger"
 
 
 @dataclass(frozen=True)
+class Reading:
+    """One way to count the tokens."""
+
+    tokens: Size
+    slots: int
+    ids: str | None = None  # the trace starts at these ids, taken as they come, and not at the choice
+
+
+@dataclass(frozen=True, eq=False)
 class Seed:
     node: Node  # the one that chooses; or the first that uses the ids
-    outputs: tuple[str, ...]  # where the trace starts
-    readings: tuple[tuple[Size, int], ...]  # the numbers of tokens and of slots that the shapes allow
+    readings: tuple[Reading, ...]  # those that the shapes allow
     experts: int | None = None
-    is_given: bool = False  # the output is ids that are taken as they come
+    given_ids: str | None = None  # where no node chooses
 
 
 def find_seeds(statics: Statics) -> list[Seed]:
@@ -59,7 +70,7 @@ def feeding(graph: Graph, seeds: list[Seed]) -> dict[Node, int]:
     """For each node, a bit for each seed that depends on it."""
     bits = dict.fromkeys(graph.nodes, 0)
     for number, seed in enumerate(seeds):
-        for node in _before(graph, seed.outputs if seed.is_given else seed.node.reads):
+        for node in _before(graph, [seed.given_ids] if seed.given_ids else seed.node.reads):
             bits[node] |= 1 << number
     for node in reversed(graph.nodes):
         for earlier in _before(graph, node.reads) if bits[node] else ():
@@ -71,24 +82,38 @@ def gate_of(graph: Graph, seed: Seed) -> Node | None:
     """The product with weights that gives the keys."""
     start = _before(graph, seed.node.inputs[1:2] if seed.node.op in contrib.OPERATORS else seed.node.inputs[:1])
     upstream = _walk(start, lambda node: [] if is_product(node) else _before(graph, _data(graph, node)))
-    gate = None if seed.is_given else next(filter(is_product, upstream), None)
+    gate = None if seed.given_ids else next(filter(is_product, upstream), None)
     return gate if gate and _has_weights(graph, gate) else None
 
 
 def has_experts(statics: Statics, seed: Seed, feeds_seed: Callable[[Node], bool]) -> bool:
-    """Whether a gate's choice leads to weights, or meets what they gave. A failure is then worth reporting."""
+    """Whether the choice leads to weights, or meets what they gave. A failure is then worth reporting."""
     graph = statics.graph
-    if seed.node.op in contrib.OPERATORS:
+    if seed.node.op in contrib.OPERATORS or _gathers_matrices(statics, seed.node):
         return True
-    if gate_of(graph, seed) is None:
+    start = graph.data_consumers(seed.given_ids) if seed.given_ids else [seed.node]
+    if not (_spreads_ids(graph, start) if seed.given_ids else gate_of(graph, seed)):
         return False
     met: list[Node] = []
-    for node in _walk([seed.node], lambda node: [] if is_product(node) else _after(graph, node)):
+    for node in _walk(start, lambda node: [] if is_product(node) else _after(graph, node)):
         if _has_weights(graph, node) or _gathers_matrices(statics, node):
             return True
         met += (other for other in _before(graph, _data(graph, node)) if not feeds_seed(other))
     upstream = _walk(met, lambda node: (n for n in _before(graph, _data(graph, node)) if not feeds_seed(n)))
     return any(_has_weights(graph, node) for node in upstream)
+
+
+def _spreads_ids(graph: Graph, readers: list[Node]) -> bool:
+    """Token ids and masks meet weights too, but they are neither sorted nor scattered by."""
+    uses = _walk(
+        readers,
+        lambda node: (
+            _after(graph, node)
+            if node.op in _MOVES and len(_data(graph, node)) == 1 and graph.source(node.inputs[0]) is Source.DATA
+            else []
+        ),
+    )
+    return any(node.op in ("ScatterElements", "TopK") for node in uses)
 
 
 def _choosing(statics: Statics, node: Node) -> Seed | None:
@@ -97,10 +122,9 @@ def _choosing(statics: Statics, node: Node) -> Seed | None:
     if not is_contrib and not (node.op in SELECTIONS or _is_compared_maximum(graph, node)):
         return None
     keys, best = statics.outline(node.inputs[is_contrib]), statics.outline(node.outputs[0])
-    outputs = tuple(filter(None, node.outputs))
     if is_contrib:
         rows = statics.outline(node.inputs[0])
-        return Seed(node, outputs, ((product_of(rows.shape[:-1]), node.attributes.get("k", 1)),) if rows else ())
+        return Seed(node, (Reading(product_of(rows.shape[:-1]), node.attributes.get("k", 1)),) if rows else ())
     origin = graph.producers.get(_origin(graph, node.inputs[0], _MOVES))
     holds_ids = (keys and not folding.is_float(keys.dtype)) or (origin and origin.op in SELECTIONS)
     if graph.source(node.inputs[0]) is not Source.DATA or (
@@ -109,12 +133,27 @@ def _choosing(statics: Statics, node: Node) -> Seed | None:
         return None
     axis = node.attributes.get("axis", 0 if node.op in ("ArgMax", "ArgMin") else -1)
     if not keys or not best or not -len(keys.shape) <= axis < len(keys.shape):
-        return Seed(node, outputs, ())
+        return Seed(node, ())
     experts, count = keys.shape[axis], best.shape[axis] if node.op == "TopK" else 1
     if not isinstance(experts, int) or not isinstance(count, int):
-        return Seed(node, outputs, ())
+        return Seed(node, ())
     tokens = product_of(size for number, size in enumerate(keys.shape) if number != axis % len(keys.shape))
-    return Seed(node, outputs, ((tokens, count),) * (experts <= MOST_EXPERTS), experts) if experts > 1 else None
+    readings = (Reading(tokens, count), *_repeated_ids(statics, node, tokens, count)) if experts <= MOST_EXPERTS else ()
+    return Seed(node, readings, experts) if experts > 1 else None
+
+
+def _repeated_ids(statics: Statics, chooser: Node, tokens: Size, slots: int) -> Iterator[Reading]:
+    """A sequence's choice that is repeated for each of its tokens can be taken as each token's own."""
+    graph = statics.graph
+
+    def moves(name: str) -> list[Node]:
+        return [node for node in graph.data_consumers(name) if node.op in _MOVES and node.inputs[0] == name]
+
+    for node in _walk(moves(chooser.outputs[-1]), lambda n: moves(n.outputs[0]) if n.op not in _REPEATS else []):
+        outline = statics.outline(node.outputs[0]) if node.op in _REPEATS and chooser.op in SELECTIONS else None
+        rows = outline and divide(product_of(outline.shape), slots)
+        if rows and rows != tokens:
+            yield Reading(rows, slots, node.outputs[0])
 
 
 def _is_compared_maximum(graph: Graph, node: Node) -> bool:
@@ -151,7 +190,8 @@ def _given_ids(statics: Statics) -> Iterator[Seed]:
         if not step or step.op not in (*SELECTIONS, "NonZero"):
             *leading, last = outline.shape
             with_slots = [(product_of(leading), last)] if leading and isinstance(last, int) and last <= 64 else []
-            yield Seed(node, (root,), (*with_slots, (product_of(outline.shape), 1)), is_given=True)
+            counts = (*with_slots, (product_of(outline.shape), 1))
+            yield Seed(node, tuple(Reading(*count, root) for count in dict.fromkeys(counts)), given_ids=root)
 
 
 def _id_operand(statics: Statics, node: Node) -> str | None:
@@ -164,7 +204,9 @@ def _id_operand(statics: Statics, node: Node) -> str | None:
         return node.inputs[1] if holds_matrices and graph.source(node.inputs[0]) is Source.CONSTANTS else None
     if node.op == "Equal" and len(data := _data(graph, node)) == 1:
         return data[0]
-    position = {"GroupedMatMul": 2, "OneHot": 0}.get(node.op, len(node.inputs))
+    position = {"GatherElements": 1, "GroupedMatMul": 2, "OneHot": 0, "ScatterElements": 1, "TopK": 0}.get(
+        node.op, len(node.inputs)
+    )
     return next(iter(node.inputs[position:]), None)
 
 
@@ -180,6 +222,19 @@ def known_range(statics: Statics, name: str) -> int | None:
     values = folding.elements(constant)
     count = int(values.max()) + (not is_remainder)
     return count if values.min() >= is_remainder and 1 < count <= MOST_EXPERTS else None
+
+
+def are_unique(statics: Statics, reading: Reading) -> bool:
+    """Whether a token's ids are one row of a table in which no row has an id twice."""
+    node = statics.graph.producers.get(reading.ids or "")
+    if node is None or node.op not in ("Gather", "GatherND") or any(node.attributes.values()):
+        return False
+    table, ids = statics[node.inputs[0]], statics.outline(node.outputs[0])
+    if isinstance(table, Unknown) or table.ndim != 2 or not ids or not known_range(statics, node.outputs[0]):
+        return False
+    takes_rows = node.op == "Gather" or ((index := statics.outline(node.inputs[1])) and index.shape[-1:] == (1,))
+    is_unique = np.diff(np.sort(folding.elements(table), axis=1), axis=1).all()
+    return bool(takes_rows and is_unique and ids.shape[-1] == reading.slots and len(ids.shape) > 1)
 
 
 def _walk(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:

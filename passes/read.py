@@ -9,7 +9,7 @@ from moe_fuse.operators.bodies import OLDEST_OPSET
 from moe_fuse.passes import find
 from moe_fuse.passes.declined import INVALID_OPERANDS, Declined, Diagnosed
 from moe_fuse.passes.description import Block
-from moe_fuse.passes.find import Seed
+from moe_fuse.passes.find import Reading, Seed
 from moe_fuse.passes.graph import Graph, Node
 from moe_fuse.passes.reading.describe import describe
 from moe_fuse.passes.reading.sums import ranked
@@ -74,7 +74,7 @@ class _Reader:
 
     def read(self, seed: Seed) -> list[Block | Refusal]:
         """Nothing where the seed proves to be no MoE. Call it in the order of `seeds`."""
-        if seed.is_given and seed.outputs[0] in self._explained:
+        if seed.given_ids in self._explained:
             return []
         try:
             with np.errstate(all="ignore"):
@@ -84,21 +84,22 @@ class _Reader:
 
     def _read(self, seed: Seed) -> list[Block | Refusal]:
         traces, found = [], []
-        for tokens, slots in seed.readings if self._graph.opset >= OLDEST_OPSET else ():
-            trace = self._trace(seed, Context(tokens, slots, self._graph.opset, self._lower_ties))
+        for reading in seed.readings if self._graph.opset >= OLDEST_OPSET else ():
+            trace = self._trace(seed, reading)
             traces.append(trace)
             outcomes = list(self._blocks(seed, trace))
             if any(isinstance(block, Block) for block in outcomes):
                 return outcomes
             found = found or outcomes
-        if found or not find.has_experts(self._statics, seed, lambda node: self._feeds(node, seed)):
+        has_products = any(trace.has_routed_products for trace in traces)
+        if found or not (has_products or find.has_experts(self._statics, seed, lambda node: self._feeds(node, seed))):
             return found
         return [self._refusal(seed, self._cause(seed, traces))]
 
     def _feeds(self, node: Node, seed: Seed) -> bool:
         return bool(self._feeding[node] >> self.seeds.index(seed) & 1)
 
-    def _trace(self, seed: Seed, context: Context) -> Trace:
+    def _trace(self, seed: Seed, reading: Reading) -> Trace:
         bit, statics = 1 << self.seeds.index(seed), self._statics
 
         def is_outside(node: Node) -> bool:
@@ -111,13 +112,16 @@ class _Reader:
                     return False
             return not (seed.experts and find.is_routing_step(statics, node, seed.experts))
 
-        start = self._graph.position(seed.outputs[0])
+        start = self._graph.position(reading.ids) if reading.ids else seed.node.index
+        context = Context(reading.tokens, reading.slots, self._graph.opset, self._lower_ties)
         trace = Trace(statics, context, start, is_outside, self._fused)
-        if seed.is_given:
-            trace.follow_ids(seed.outputs[0], find.known_range(statics, seed.outputs[0]))
+        if reading.ids:
+            trace.follow_ids(
+                reading.ids, seed.experts or find.known_range(statics, reading.ids), find.are_unique(statics, reading)
+            )
         else:
             trace.follow_choice(seed.node)
-            self._explained |= trace.values.keys() - trace.leaves
+        self._explained |= trace.values.keys() - trace.leaves
         return trace
 
     def _blocks(self, seed: Seed, trace: Trace) -> Iterator[Block | Refusal]:
@@ -178,7 +182,7 @@ class _Reader:
 
     def _refusal(self, seed: Seed, cause: Declined) -> Refusal:
         node = cause.node or find.gate_of(self._graph, seed) or seed.node
-        return Refusal(node, cause.reason, seed.experts, seed.readings[0][1] if seed.readings else None)
+        return Refusal(node, cause.reason, seed.experts, seed.readings[0].slots if seed.readings else None)
 
 
 def _first_fault(trace: Trace, routed: bool) -> Declined | None:

@@ -12,7 +12,7 @@ from moe_fuse.passes.reading.router import Router
 from moe_fuse.passes.reading.sources import Sources
 from moe_fuse.passes.reading.sums import Slots
 from moe_fuse.passes.tracing import algebra, rows
-from moe_fuse.passes.tracing.terms import BOOL, INT64, Term, chosen_id, const, term
+from moe_fuse.passes.tracing.terms import BOOL, ID_OPERATORS, INT64, Term, chosen_id, const, term
 
 INT32 = np.dtype(np.int32)
 
@@ -62,7 +62,7 @@ class PerToken:
             return np.array([[t.data for t in terms]] if terms[1:] else first.data, first.dtype)
         if all(t.op == "id" for t in terms):
             return self._ids(terms)
-        tables = [None if t.op in ("given", "clipped") else algebra.function_of_id(t) for t in terms]
+        tables = [None if t.op in ID_OPERATORS else algebra.function_of_id(t) for t in terms]
         if all(table and np.array_equal(table[1], tables[0][1]) for table in tables):  # type: ignore[index]
             slots = tuple(table[0] for table in tables if table)
             return standard("Gather", tables[0][1], self.columns(slots))  # type: ignore[index]

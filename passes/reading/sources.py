@@ -38,7 +38,7 @@ def in_row_order(value: Traced) -> RowOrder | None:
         supply = iter(order)
         axes = tuple(next(supply) if factors else axis for axis, factors in enumerate(value.axes))
         turned = value.transpose(axes)
-        kinds = [factor.kind for factor in Traced((tuple(turned.factors),), turned.cells, value.dtype).merged().factors]
+        kinds = [factor.kind for factor in Traced((turned.factors,), turned.cells, value.dtype).merged().factors]
         if kinds == sorted(kinds, key=_ROW_ORDER.index) and all(
             kinds.count(k) == 1 for k in kinds if k is not Kind.LANES
         ):

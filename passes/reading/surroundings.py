@@ -22,7 +22,7 @@ from moe_fuse.passes.tracing.traced import Kind, Traced
 _MEMBERS = 3  # rows for each token in the check, where their number is open
 _LOOK_AHEAD = 16
 _SUMS = frozenset({"Add", "Sub", "Sum"})
-_KEEPS_SUMS = _SUMS | layout.RESHAPES.keys() | {"Cast", "Neg", "Transpose"}
+_KEEPS_SUMS = _SUMS | layout.RESHAPES.keys() | {"Cast", "Transpose"}
 
 
 def names_read(*values: Operand) -> list[str]:
@@ -80,11 +80,16 @@ def require_no_cancelling(trace: Trace, output: str, addend: Term) -> None:
         for node in graph.data_consumers(name):
             others = [trace[other] for other in node.data_inputs if other not in names] if node.op in _SUMS else []
             cells = [cell for other in others if isinstance(other, Traced) for cell in other.cells.flat]
-            if any(not cell.layers and own & _leaves([cell]) for cell in cells):
+            again = [cell for cell in cells if not cell.layers and own & _leaves([cell])]
+            if again and (node.op == "Sub" or any(map(_may_negate, subterms(*again, addend)))):
                 raise Diagnosed(
                     "what is added among the experts' results is taken away again, which bares its rounding", node
                 )
             names += node.outputs[:1] if node.op in _KEEPS_SUMS else ()
+
+
+def _may_negate(step: Term) -> bool:
+    return step.op in ("Neg", "Sub") or (step.op == "const" and step.data < 0)
 
 
 def _shape_read(trace: Trace, reader: Node, sources: Sources) -> Operand:

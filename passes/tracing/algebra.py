@@ -12,18 +12,19 @@ import numpy as np
 from moe_fuse.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from moe_fuse.passes.declined import Declined
 from moe_fuse.passes.tracing import folding
-from moe_fuse.passes.tracing.sizes import COMPARISONS, Size, least
+from moe_fuse.passes.tracing.sizes import COMPARISONS, Size, coefficients_of, least
 from moe_fuse.passes.tracing.terms import BOOL, ID_OPERATORS, INT64, Table, Term, const, differ, term
 from moe_fuse.passes.weights import Lazy
 
 _LARGEST_CASE = 1 << 16
+_LARGEST_FACTORS = 64, 1 << 30  # of a size or a position: in a 32-bit type, and in int64
 _OF_ONE_ID = ID_OPERATORS | {"case", "const", "lookup"}
 _NO_ARITHMETIC = frozenset({"Cast", "Where", "Max", "Min", "Neg", "Abs", *COMPARISONS})
 # Arguments at which a function's value is exact.
 _EXACT_POINTS = {("Sigmoid", -np.inf): 0, ("Exp", -np.inf): 0} | {
     (op, 0): 0 for op in ("Elu", "Erf", "HardSwish", "LeakyRelu", "Mish", "Relu", "Selu", "Softsign", "Tanh")
 }
-# Rows hold no more than 2**24 of anything, so these types hold any count or position.
+# These hold every count and position exactly, up to the 2**23 rows that are taken to be the most.
 _COUNTING_TYPES = (*folding.INDEX_TYPES, FLOAT32, np.dtype(np.float64))
 
 
@@ -222,7 +223,8 @@ def _computed(op: str, arrays: Sequence[Array], dtype: DType, attributes: Hashab
 
 
 def _on_amounts(op: str, args: Sequence[Term], dtype: DType, _: Hashable) -> Term | None:
-    if op == "Floor" and args[0].op == "Div" and (quotient := _floor_quotient(*args[0].args)) is not None:
+    is_rounding = op == "Floor" or (op == "Cast" and dtype in folding.INDEX_TYPES)
+    if is_rounding and args[0].op == "Div" and (quotient := _floor_quotient(*args[0].args)) is not None:
         return amount(quotient, dtype)
     if op in ("Abs", "Sign") and args[0].op == "Div" and _floor_quotient(*args[0].args) is not None:
         return args[0] if op == "Abs" else apply("Sign", args[0].args[0])
@@ -233,15 +235,24 @@ def _on_amounts(op: str, args: Sequence[Term], dtype: DType, _: Hashable) -> Ter
     sizes = [size for arg in args if (size := size_of(arg)) is not None]
     if len(sizes) < len(args):
         return None
+    if not all(_is_moderate(size, arg.dtype) for size, arg in zip(sizes, args, strict=True)):
+        return None
     if op == "Cast" and dtype == BOOL:
         return const(True, BOOL) if (least(sizes[0]) or 0) > 0 else None
     if op in ("Cast", "Floor", "Ceil"):
-        return amount(sizes[0], dtype) if dtype in _COUNTING_TYPES else None
+        return amount(sizes[0], dtype) if dtype in _COUNTING_TYPES and _is_moderate(sizes[0], dtype) else None
     if op == "Div" and folding.is_float(dtype):
         quotient = _floor_quotient(*args)
         return amount(quotient, dtype) if quotient is not None and quotient * sizes[1] == sizes[0] else None
     result = folding.size_result(op, *sizes)
-    return None if result is None else const(result, dtype) if dtype == BOOL else amount(result, dtype)
+    if result is None or dtype == BOOL:
+        return None if result is None else const(result, dtype)
+    return amount(result, dtype) if _is_moderate(result, dtype) else None
+
+
+def _is_moderate(size: Size, dtype: DType) -> bool:
+    """Whether the type holds it exactly, so that what is added and taken away again cancels."""
+    return all(abs(factor) <= _LARGEST_FACTORS[dtype == INT64] for factor in coefficients_of(size).values())
 
 
 def _floor_quotient(dividend: Term, divisor: Term) -> Size | None:

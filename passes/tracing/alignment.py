@@ -1,7 +1,6 @@
 """Turns constants into traced tensors, and gives tensors that broadcast against each other the same factors."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,8 @@ from moe_fuse.passes.declined import Declined
 from moe_fuse.passes.tracing import algebra, folding
 from moe_fuse.passes.tracing.context import Context
 from moe_fuse.passes.tracing.sizes import Size, divide
-from moe_fuse.passes.tracing.terms import INT64, Term, term
-from moe_fuse.passes.tracing.traced import Axis, Factor, Kind, Selection, Traced, cell_array, each, factor_of
+from moe_fuse.passes.tracing.terms import INT64, Term, const, term
+from moe_fuse.passes.tracing.traced import Axis, Factor, Kind, Selection, Traced, cell_array, each, factor_of, uniform
 from moe_fuse.passes.weights import Lazy, lazy
 
 _MIXES_TOKENS = "combines values of different tokens"
@@ -25,6 +24,8 @@ def lift(value: Any) -> Traced:
     array = folding.elements(value)
     if not array.size:
         raise Declined("reads an empty constant")
+    if array.size == 1 and array.dtype != object:
+        return uniform(const(array.ravel()[0], array.dtype), array.shape)
     if array.dtype == object:
         axes = tuple(factor_of(Kind.LANES, size) for size in array.shape)
         return Traced(axes, cell_array([*map(algebra.amount, array.ravel().tolist())], array.squeeze().shape), INT64)
@@ -101,6 +102,8 @@ def ranks(selection: Selection, shape: Sequence[int]) -> Array:
 def refine(values: list[Traced], axis: int) -> None:
     """Splits factors until those of the axis have the same sizes in all of `values` that have any."""
     present = [number for number, value in enumerate(values) if value.axes[axis]]
+    if len({values[number].axes[axis] for number in present}) <= 1:
+        return
     if len({values[number].shape[axis] for number in present}) > 1:
         raise Declined("combines axes whose sizes are not the same at every size of the input")
     if not _split_alike(values, present, axis):
@@ -123,10 +126,14 @@ def _span(digits: list[Factor]) -> Size | None:
 
 def _align(context: Context, values: list[Traced], apart: Collection[int]) -> list[Traced]:
     rank = max(len(value.axes) for value in values)
-    values = [replace(value, axes=((),) * (rank - len(value.axes)) + value.axes) for value in values]
+    values = [Traced(((),) * (rank - len(v.axes)) + v.axes, v.cells, v.dtype) for v in values]
     shared = [axis for axis in range(rank) if axis not in apart]
-    if all(value.axes == values[0].axes for value in values):
+    fullest = max(values, key=lambda value: value.cells.ndim)
+    if all(value.axes == fullest.axes for value in values):
         return values
+    if not apart and all(value.axes == fullest.axes or not value.factors for value in values):
+        ones = (1,) * fullest.cells.ndim
+        return [v if v.factors else Traced(fullest.axes, v.cells.reshape(ones), v.dtype) for v in values]
     values = [value.merged() for value in values]
     for axis in shared:
         _adopt_sort(context, values, axis)
@@ -153,7 +160,7 @@ def _adopt_sort(context: Context, values: list[Traced], axis: int) -> None:
     sort = next((f.selection for value in values for f in value.axes[axis] if f.selection and f.selection.keys), None)
     for number, value in enumerate(values) if sort else ():
         own = value.axes[axis]
-        may_count = own and list(own) == value.factors and any(factor.kind is Kind.TOKENS for factor in own)
+        may_count = own and own == value.factors and any(factor.kind is Kind.TOKENS for factor in own)
         if sort and (may_count or (context.tokens == 1 and value.first.is_static)) and value.shape[axis] == sort.size:
             counted = value.without_features(value.dims_of(axis))
             if np.array_equal(counted.cells, context.positions(counted.axes[axis])):
@@ -192,7 +199,7 @@ def _agree_on_features(values: list[Traced], shared: list[int]) -> None:
     def spell_out(wanted: Callable[[tuple[int, int]], bool]) -> None:
         values[:] = [v.without_features(dim for spot, dim in features(v).items() if wanted(spot)) for v in values]
 
-    if not any(map(features, values)):
+    if not any(value.dims(Kind.FEATURES) for value in values):
         return
     lanes = {spot for value in values for spot in spots(value, lambda f, n: f.kind is Kind.LANES and n > 1)}
     spell_out(lanes.__contains__)

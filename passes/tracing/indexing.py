@@ -72,7 +72,9 @@ def scatter(context: Context, data: Any, coordinates: Sequence[Any], updates: An
     data = _indexable(lift(data), depth)
     listing = [axis for axis in range(depth, len(data.axes)) if not data.axes[axis]]
     coordinates = [_spelled_out(lift_positions(context, coordinate), depth) for coordinate in coordinates]
-    data, updates, *indices = align(context, [data, _led(lift(updates), depth), *coordinates], apart=range(depth))
+    data, updates, *indices = align(
+        context, [data, _led(lift_positions(context, updates), depth), *coordinates], apart=range(depth)
+    )
     dims = [dim for axis in listing for dim in updates.dims_of(axis)]
     factors = [updates.factors[dim] for dim in dims]
     if any(factor.kind in (Kind.FEATURES, Kind.MEMBERS) for factor in factors):
@@ -285,6 +287,8 @@ def _written(_: Context, old: Term, writes: list[tuple[Term, Term]], reduction: 
         guards, values = zip(*writes, strict=True)
         are_apart = all(algebra.vanishes(a, b) for number, a in enumerate(guards) for b in guards[:number])
         if len(set(values)) > 1 and not are_apart:
+            if any(slot.op == "given" for guard in guards for slot in guard.covered):
+                raise Diagnosed("keeps one value where a token names an expert twice, as ids that are given may")
             raise Diagnosed(_OVERWRITES) if any(v.layers for v in values) else Declined("writes twice to one place")
         if old.is_zero and are_apart:
             reduction = "add"
@@ -319,7 +323,7 @@ def without_columns(coordinates: list[Any], width: Size) -> list[Any] | None:
     if not isinstance(last, Traced) or not isinstance(width, int) or len(last.axes) != 1 or not leading:
         return None
     columns = algebra.weights(lazy(np.arange(width).reshape(1, -1)))
-    if last.factors[-1:] != [Factor(Kind.FEATURES, width)] or any(cell is not columns for cell in last.cells.flat):
+    if last.factors[-1:] != (Factor(Kind.FEATURES, width),) or any(cell is not columns for cell in last.cells.flat):
         return None
     if any(cell.width > 1 for coordinate in leading for cell in coordinate.cells.flat):
         return None

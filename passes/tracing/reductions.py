@@ -6,9 +6,10 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from moe_fuse.arrays import FLOAT32, Array
+from moe_fuse.arrays import BFLOAT16, FLOAT32, Array
 from moe_fuse.passes.declined import Declined, Diagnosed
 from moe_fuse.passes.graph import Node
 from moe_fuse.passes.tracing import algebra, folding, formulas, inference, layout, merging, rows, selections
@@ -21,6 +22,7 @@ from moe_fuse.passes.tracing.traced import Kind, Traced, cell_array, factor_of
 
 SELECTIONS = frozenset({"ArgMax", "ArgMin", "TopK"})
 RANKS_TOKENS = "ranks tokens against each other, as expert-choice routing does"
+_LOWEST = float(ml_dtypes.finfo(BFLOAT16).min)  # no finite logit comes near the lowest number of 32 bits
 _PAIRWISE = {"ReduceMax": "Max", "ReduceMin": "Min"}
 
 
@@ -166,9 +168,11 @@ def _masked_softmax(cells: list[Term]) -> list[Term]:
     """Where all but the chosen are minus infinity, it is a softmax over the chosen."""
     slots = cells[0].data[1] if cells[0].op == "case" else ()
     for expert, cell in enumerate(cells):
-        is_masked = cell.op == "case" and cell.args[0].op == "const" and cell.args[0].data == -np.inf
+        is_masked = cell.op == "case" and cell.args[0].op == "const"
         if not is_masked or cell.data != (expert, slots) or any(slot.domain != len(cells) for slot in slots):
             return []
+    if (mask := max(cell.args[0].data for cell in cells)) > _LOWEST:
+        raise Diagnosed(f"masks the other experts with {mask:g}, not minus infinity, so they can still get a share")
     ranked = sorted(slots, key=lambda slot: slot.data[1] if slot.op == "id" else 0)
     chosen = [merging.choose(slot, cells) for slot in ranked]
     shares = rows.along("Softmax", rows.joined(chosen), len(chosen))
@@ -254,6 +258,8 @@ def _top_k(context: Context, node: Node, keys: Any, count: Any) -> tuple[Traced,
     holds_ids = keys.first.op in ("amount", "const") or algebra.function_of_id(keys.first)
     if holds_ids and wanted == keys.shape[axis] and keys.axes[axis] and node.attributes.get("sorted", 1):
         return selections.sort(context, keys, axis, bool(node.attributes.get("largest", 1)))
+    if not folding.is_float(keys.dtype) and keys.dims(Kind.TOKENS) and wanted == keys.shape[axis]:
+        raise Declined("sorts integers whose range is not known")
     if not isinstance(wanted, int):
         raise (
             Diagnosed(RANKS_TOKENS) if keys.dims(Kind.TOKENS) else Declined("takes a number of keys that is not fixed")

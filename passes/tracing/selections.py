@@ -32,7 +32,7 @@ def non_zero(context: Context, mask: Traced) -> Traced:
         columns = [Factor(Kind.FEATURES, axes[-1][0].count)]
         mask = Traced(axes[:-1], mask.cells[..., 0], mask.dtype)
     flags = each(lambda cell: algebra.cast(cell, BOOL), mask.spelled_out(mask.dims(Kind.LANES)))
-    order = tuple(Traced((tuple(mask.factors),), flags, BOOL).merged().factors)
+    order = Traced((mask.factors,), flags, BOOL).merged().factors
     has_tokens = bool(mask.dims(Kind.TOKENS)) or (context.tokens == 1 and not _lists_experts(flags.ravel()))
     found = Selection(
         tuple(flags.ravel()), _how_many(context, flags.ravel()) if has_tokens else unknown(), has_tokens=has_tokens
@@ -68,7 +68,7 @@ def _lists_experts(flags: Sequence[Term]) -> bool:
 def sort(context: Context, keys: Traced, axis: int, largest: bool) -> tuple[Traced, Traced]:
     """All the keys in order, and where each was."""
     source = keys.axes[axis]
-    if list(source) != keys.factors or keys.dims(Kind.MEMBERS) or (context.tokens != 1 and not _has_tokens(keys)):
+    if source != keys.factors or keys.dims(Kind.MEMBERS) or (context.tokens != 1 and not _has_tokens(keys)):
         raise Declined("sorts the choices in separate batches")
     if (earlier := source[0].selection) and earlier.keys and not largest:
         return _unsort(context, keys, axis, earlier)

@@ -13,14 +13,17 @@ import numpy as np
 _numbers = itertools.count()
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True, eq=False)
 class Symbol:
     """An unknown integer."""
 
     number: int = field(default_factory=lambda: next(_numbers))
-    signed: bool = field(default=False, compare=False)  # otherwise it is never negative
+    signed: bool = False  # otherwise it is never negative
     # A function and its operands, where the value follows from other sizes in a way that no polynomial can say.
-    recipe: tuple[Callable[..., int], tuple[Size, ...]] | None = field(default=None, compare=False, repr=False)
+    recipe: tuple[Callable[..., int], tuple[Size, ...]] | None = field(default=None, repr=False)
+
+    def __lt__(self, other: Symbol) -> bool:
+        return self.number < other.number
 
 
 Monomial = tuple[Symbol, ...]  # sorted
@@ -54,6 +57,8 @@ class Polynomial:
         return _simplest(total)
 
     def __mul__(self, other: Size) -> Size:
+        if isinstance(other, int) and other == 1:
+            return self
         total: dict[Monomial, int] = {}
         for (a, x), (b, y) in itertools.product(self.coefficients.items(), coefficients_of(other).items()):
             monomial = tuple(sorted(a + b))

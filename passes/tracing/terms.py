@@ -9,6 +9,7 @@ rules that drop one. The lower-case operators are listed here, and all others ar
     input    a value that is not looked into   data: (name, its axes, lane)
     id       one choice of a TopK or ArgMax    data: (choice, rank)
     given    an id that comes from elsewhere   args: (the integer,); data: how many values it has, or None
+    unique   such an id, which differs from the token's others
     clipped  such an id, with one more value that stands for all others
     lookup   a constant that depends on an id  args: (id,); data: a `Table`
     case     one value if a slot holds a given id, another if none does
@@ -34,7 +35,7 @@ from moe_fuse.passes.declined import Declined
 from moe_fuse.passes.graph import Node
 
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
-ID_OPERATORS = frozenset({"id", "given", "clipped"})
+ID_OPERATORS = frozenset({"id", "given", "unique", "clipped"})
 COMMUTATIVE = frozenset({"Add", "And", "Equal", "Max", "Min", "Mul", "Or"})
 _CONSTANT_FORM = ("const", "weights", "lookup")
 _TALLEST = 150  # keeps every recursion over a term within Python's limit
@@ -84,7 +85,7 @@ class Term:
         self.height: int = 1 + max((arg.height for arg in args), default=0)
         if op == "id":
             self.choices = frozenset({data[0]}) | data[0].keys.choices
-        elif op in ("given", "clipped"):
+        elif op in ID_OPERATORS:
             self.choices |= {args[0]}
         elif op in ("part", "pick") and width == 1 and not self.work:
             self.layers = 0  # one score of a gate is no expert's result
@@ -160,8 +161,10 @@ def chosen_id(choice: Choice, rank: int) -> Term:
 
 def differ(a: Term, b: Term) -> bool:
     """Whether two slots never hold the same id."""
-    if a is b or a.op != "id" or b.op != "id":
+    if a is b or a.op != b.op or a.op not in ("id", "unique"):
         return False
+    if a.op == "unique":
+        return True  # a trace has one tensor of them
     return a.data[0] is b.data[0] or a in b.data[0].avoids or b in a.data[0].avoids
 
 

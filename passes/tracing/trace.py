@@ -80,6 +80,7 @@ class Trace(Evaluation):
         self.given_ids: dict[str, Traced] = {}  # as plain integers
         self.faults: dict[Node, Fault] = {}
         self.products: list[Node] = []
+        self.has_routed_products = False  # rows that were picked by an id have met weights
         self.outcomes: list[Outcome] = []
         self._start, self._is_outside, self._fused = start, is_outside, fused
         self._routes: dict[str, _Route] = {}
@@ -90,12 +91,14 @@ class Trace(Evaluation):
         self._chooser = node
         self._advance([node])
 
-    def follow_ids(self, name: str, count: int | None) -> None:
+    def follow_ids(self, name: str, count: int | None, are_unique: bool) -> None:
         """From ids that are taken as they come, each of which has one of `count` values, if that is known."""
         ids = self._leaf(name)
         if isinstance(ids, Traced):
             ids = self.given_ids[name] = ids.without_features(ids.dims(Kind.FEATURES))
-            self.values[name] = ids.map(lambda cell: term("given", (cell,), count, cell.dtype))
+            self.values[name] = ids.map(
+                lambda cell: term("unique" if are_unique else "given", (cell,), count, cell.dtype)
+            )
             self._routes[name] = _Route(0)
             self._advance(self.graph.data_consumers(name))
 
@@ -148,6 +151,7 @@ class Trace(Evaluation):
         route = self._routes[name] = _Route(None, reduce(or_, (earlier.products for earlier in routes), 0))
         if _multiplies(node, self.values):
             self.products.append(node)
+            self.has_routed_products |= isinstance(value, Traced) and bool(value.dims(Kind.SELECTION))
             route.products |= 1 << len(self.products) - 1
         if is_routed and not _is_known(value):
             route.distance = min(distances, default=0) + (node.op not in moves.RULES)

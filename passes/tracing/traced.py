@@ -11,6 +11,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from moe_fuse.passes.tracing.terms import Term, const
 MOST_CELLS = 1 << 18
 
 
-class Kind(enum.Enum):
+class Kind(str, enum.Enum):
     LANES = "lanes"  # each position has its own term, or all share one: slots, experts, copies
     TOKENS = "tokens"  # a digit of the token's number
     MEMBERS = "members"  # a digit of the number of a row, where several rows share one token's choice
@@ -75,11 +76,15 @@ class Traced:
     cells: Array  # of terms, with a dimension for each factor; that is 1 long unless the terms differ along it
     dtype: DType
 
-    @property
-    def factors(self) -> list[Factor]:
-        return [factor for axis in self.axes for factor in axis]
+    @cached_property
+    def factors(self) -> Axis:
+        return tuple(factor for axis in self.axes for factor in axis)
 
-    @property
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *itertools.accumulate(map(len, self.axes))]
+
+    @cached_property
     def shape(self) -> Sizes:
         return tuple(product_of(factor.size for factor in axis) for axis in self.axes)
 
@@ -97,8 +102,7 @@ class Traced:
         return [dim for dim, factor in enumerate(self.factors) if factor.kind in kinds]
 
     def dims_of(self, axis: int) -> range:
-        start = sum(map(len, self.axes[:axis]))
-        return range(start, start + len(self.axes[axis]))
+        return range(self._starts[axis], self._starts[axis + 1])
 
     def with_cells(self, cells: Array) -> Traced:
         return Traced(self.axes, cells, cells.flat[0].dtype)
@@ -123,15 +127,18 @@ class Traced:
         return Traced(tuple(self.axes[axis] for axis in order), self.cells.transpose(dims), self.dtype)
 
     def reshape(self, shape: Sizes) -> Traced:
+        if [size for size in shape if size != 1] == [size for size in self.shape if size != 1]:
+            filled = (axis for axis in self.axes if axis)
+            return Traced(tuple(() if size == 1 else next(filled) for size in shape), self.cells, self.dtype)
         if product_of(shape) != product_of(self.shape):
             raise Declined("gives a shape that does not follow from its input's at every size")
-        flat = Traced((tuple(self.factors),), self.cells, self.dtype).merged()
+        flat = Traced((self.factors,), self.cells, self.dtype).merged()
         return flat._regrouped(shape) or flat.merged(lanes=True)._regrouped(shape) or _fails_to_regroup()
 
     def merged(self, lanes: bool = False) -> Traced:
         """Joins neighbouring digits of one number within each axis, and on request neighbouring lanes."""
         result = self
-        for axis in range(len(self.axes)):
+        for axis in (axis for axis, factors in enumerate(self.axes) if len(factors) > 1):
             for dim in reversed(result.dims_of(axis)[:-1]):
                 outer, inner = result.factors[dim : dim + 2]
                 if outer.kind is not inner.kind or outer.kind is Kind.SELECTION:
@@ -176,7 +183,7 @@ class Traced:
             return self.replace_factor(dim, [Factor(Kind.LANES, factor.size)], numbers)
         lanes = [self.select_features(dim, range(position, position + 1)) for position in range(factor.count)]
         cells = np.stack([lane.cells for lane in lanes], dim)
-        factors = lanes[0].factors
+        factors = list(lanes[0].factors)
         factors.insert(dim, Factor(Kind.LANES, factor.size))
         return self.with_factors(factors, cells)
 
@@ -207,7 +214,7 @@ class Traced:
         return sorted(self.dims(Kind.FEATURES), key=strides.__getitem__, reverse=True)
 
     def _with_feature_order(self, digits: Sequence[int]) -> Traced:
-        factors, stride = self.factors, 1
+        factors, stride = list(self.factors), 1
         for dim in reversed(digits):
             factors[dim] = replace(factors[dim], stride=stride)
             stride *= factors[dim].count

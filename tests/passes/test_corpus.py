@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 import moe_fuse
-from moe_fuse.compare.inputs import InputMaker
+from moe_fuse.checking.inputs import InputMaker
 from tests.corpus import EXPORTS, for_exports
 from tests.passes.running import EXACT, TOLERANCES, assert_agree, fuse, statuses
 

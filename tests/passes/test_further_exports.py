@@ -6,7 +6,7 @@ import onnxruntime as ort
 import onnxslim
 import pytest
 
-from moe_fuse.compare.inputs import InputMaker
+from moe_fuse.checking.inputs import InputMaker
 from tests.corpus import FURTHER_EXPORTS, for_exports
 from tests.passes.running import EXACT, TOLERANCES, assert_agree, fuse, statuses
 
