@@ -13,9 +13,12 @@ from moe_fuse.errors import MoeFuseError
 from moe_fuse.files import tensors
 from moe_fuse.files.widening import widen_bfloat16
 from moe_fuse.graph import walk
+from moe_fuse.operators import bodies
+from moe_fuse.operators.definitions import DOMAIN
 
 _BASE_IR, _BASE_OPSET = 7, 13
 _FIRST_WITH_DATA_FOLDER = (1, 21)  # older releases of onnxruntime look in the working directory
+_FIRST_WITH_OVERLOADS = (1, 27)
 
 
 def runnable(proto: onnx.ModelProto, widen: bool = True) -> onnx.ModelProto:
@@ -34,12 +37,31 @@ def runnable(proto: onnx.ModelProto, widen: bool = True) -> onnx.ModelProto:
         entry.version = newest_opset()
     if widen:
         widen_bfloat16(model)
+    separate_overloads(model)
     return model
+
+
+def separate_overloads(model: onnx.ModelProto) -> None:
+    """Gives each overload a name of its own where onnxruntime would take one body for them all. Edits `model`."""
+    if _release() >= _FIRST_WITH_OVERLOADS:
+        return
+    if any(function.domain == DOMAIN and function.overload for function in model.functions):
+        bodies.attach(model, [])
+    for function in model.functions:
+        if function.overload:
+            function.name, function.overload = f"{function.name}.{function.overload}", ""
+    for node in walk.nodes(model):
+        if node.overload:
+            node.op_type, node.overload = f"{node.op_type}.{node.overload}", ""
+
+
+def _release() -> tuple[int, ...]:
+    return tuple(map(int, ort.__version__.split(".")[:2]))
 
 
 def locate_data(options: ort.SessionOptions, proto: onnx.ModelProto, folder: Path) -> None:
     """For a model that is opened from memory, whose data locations are relative to `folder`. May edit `proto`."""
-    if tuple(map(int, ort.__version__.split(".")[:2])) >= _FIRST_WITH_DATA_FOLDER:
+    if _release() >= _FIRST_WITH_DATA_FOLDER:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.fsencode(folder))
         return
     for tensor, _ in walk.tensors(proto):

@@ -79,3 +79,17 @@ def test_the_weights_of_fused_nodes_keep_their_type():
     model = runnable(model_of(builder, *ends, {"w": weights, "offsets": offsets}))
     assert model.graph.initializer[0].data_type == TensorProto.BFLOAT16
     np.testing.assert_array_equal(run(model), X)
+
+
+def test_an_old_onnxruntime_is_spared_overloads_and_the_data_folder(monkeypatch, source, tmp_path):
+    monkeypatch.setattr(compatibility.ort, "__version__", "1.18.0")
+    model = onnx.load(source)
+    model.functions[0].overload = next(node for node in model.graph.node if node.domain).overload = "one"
+    adapted = runnable(model)
+    assert not any(item.overload for item in (*adapted.functions, *adapted.graph.node))
+    np.testing.assert_array_equal(run(adapted), run(sample()))
+
+    monkeypatch.chdir(tmp_path)
+    stored = onnx.load(source, load_external_data=False)
+    compatibility.locate_data(None, stored, source.parent)
+    assert stored.graph.initializer[0].external_data[0].value == "source/model.onnx.data"

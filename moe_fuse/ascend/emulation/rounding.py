@@ -18,7 +18,7 @@ from moe_fuse.arrays import BFLOAT16, FLOAT16, FLOAT32, Array
 from moe_fuse.ascend import operators
 from moe_fuse.ascend.lowering.precision import HALF_KINDS, through_float32
 from moe_fuse.errors import CheckError
-from moe_fuse.files.compatibility import locate_data
+from moe_fuse.files.compatibility import locate_data, separate_overloads
 from moe_fuse.graph import edit, facts, names, walk
 from moe_fuse.operators import definitions
 from moe_fuse.operators.builder import Builder
@@ -64,6 +64,7 @@ def run(model: onnx.ModelProto, inputs: Sequence[Any], data_folder: Path | None 
     """Runs a model once, exactly as written and without our kernels. 16-bit outputs come back as float32."""
     model = copy.deepcopy(model)
     _widen_boundary(model.graph)
+    separate_overloads(model)
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
