@@ -11,6 +11,7 @@ namespace {
 constexpr const char* kDomain = "moe_fuse";
 constexpr const char* kRegisteredKey = "moe_fuse.registered";
 constexpr int kOldestVersion = 1, kNewestVersion = 2;
+constexpr std::pair kFirstToPeek = {1, 24};
 // Older releases crash when they infer the shapes of a node that leaves out an optional input.
 constexpr std::pair kFirstToInferShapes = {1, 24};
 
@@ -124,6 +125,7 @@ ort::Domain* CreateDomain(const ort::Api& api, const char* release) {
   std::sscanf(release, "%d.%d", &version.first, &version.second);
   static const ort::Api lasting = api;
   const ort::Api* shape_api = version >= kFirstToInferShapes ? &lasting : nullptr;
+  if (version >= kFirstToPeek) peek_shape = reinterpret_cast<ort::PeekShape>(api.table[ort::kPeekShapeSlot]);
   ort::Domain* domain = nullptr;
   Check(api, api.CreateCustomOpDomain(kDomain, &domain));
   for (const Signature& signature : Signatures())

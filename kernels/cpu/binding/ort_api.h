@@ -64,6 +64,10 @@ constexpr int kIntAttribute = 1;
 
 using Slot = void (*)();
 
+// GetTensorElementTypeAndShapeDataReference, from onnxruntime 1.24 on. Unlike the older calls it allocates nothing.
+using PeekShape = Status* (*)(const Value*, int*, const int64_t**, size_t*);
+constexpr int kPeekShapeSlot = 414;
+
 struct ApiBase {
   const Slot* (*GetApi)(uint32_t version);
   const char* (*GetVersionString)();

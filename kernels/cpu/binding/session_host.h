@@ -22,6 +22,9 @@ inline bool Succeeded(const ort::Api& api, ort::Status* status) {
   return !status;
 }
 
+// Null if this onnxruntime lacks it. It is set once, before any session opens.
+inline ort::PeekShape peek_shape = nullptr;
+
 class SessionHost final : public Host {
  public:
   SessionHost(const ort::Api& api, ort::KernelContext* context) : api_(api), context_(context) {}
@@ -51,6 +54,7 @@ class SessionHost final : public Host {
 
   void ParallelFor(int64_t count, const std::function<void(int64_t)>& task) override {
     if (count == 0) return;
+    if (count == 1) return task(0);
     struct Loop {
       const std::function<void(int64_t)>& task;
       std::mutex mutex = {};
@@ -71,17 +75,21 @@ class SessionHost final : public Host {
 
  private:
   Tensor View(const ort::Value* value) const {
+    int type = 0;
+    size_t rank = 0;
+    void* data = nullptr;
+    Check(api_, api_.GetTensorMutableData(const_cast<ort::Value*>(value), &data));
+    if (const int64_t* sizes = nullptr; peek_shape) {
+      Check(api_, peek_shape(value, &type, &sizes, &rank));
+      return {static_cast<Type>(type), Shape(sizes, sizes + rank), data};
+    }
     ort::TensorInfo* info = nullptr;
     Check(api_, api_.GetTensorTypeAndShape(value, &info));
     const std::unique_ptr<ort::TensorInfo, void (*)(ort::TensorInfo*)> owned(info, api_.ReleaseTensorTypeAndShapeInfo);
-    int type = 0;
-    size_t rank = 0;
     Check(api_, api_.GetTensorElementType(info, &type));
     Check(api_, api_.GetDimensionsCount(info, &rank));
     Shape shape(rank);
     Check(api_, api_.GetDimensions(info, shape.data(), rank));
-    void* data = nullptr;
-    Check(api_, api_.GetTensorMutableData(const_cast<ort::Value*>(value), &data));
     return {static_cast<Type>(type), std::move(shape), data};
   }
 

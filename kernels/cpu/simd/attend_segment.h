@@ -6,30 +6,58 @@
 namespace moe_fuse {
 namespace {
 
-// kHeads queries of one token, on one block of positions. Each row that is read fetches that of the next block.
+// Fetches the next block's keys and values while this one is worked on. It takes four runs of lines in turn, since a
+// core reads faster from several pages at once.
+struct NextBlock {
+  const std::byte *keys, *values;
+  int64_t key_half, value_half;  // bytes
+  int64_t done = 0;
+
+  MOE_FUSE_INLINE void Fetch() {
+    if (done >= key_half) return;
+    Prefetch(keys + done);
+    Prefetch(values + done);
+    Prefetch(keys + key_half + done);
+    Prefetch(values + value_half + done);
+    done += 64;
+  }
+};
+
+// kHeads queries of one token, on one block of positions.
 template <Type kType, int kHeads>
 struct SegmentStep {
   using Scores = float[kHeads][kPositionBlock];
   static constexpr int64_t kSize = SizeOf(kType);
+  // Four sums at a time hide the latency of the products, and share the steps that add up their lanes.
+  static constexpr int kRows = 4;
 
   // `queries` are padded with zeros to whole vectors, and lie `stride` floats apart.
   static void Score(const std::byte* keys, int64_t width, int64_t count, const float* queries, int64_t stride,
-                    Scores& scores) {
-    const int64_t whole = width / kLanes * kLanes, ahead = kPositionBlock * width * kSize;
-    for (int64_t p = 0; p < count; ++p, keys += width * kSize) {
-      Float sums[kHeads] = {};
-      const auto add = [&](int64_t i, Float key) __attribute__((always_inline)) {
+                    Scores& scores, NextBlock& ahead) {
+    const int64_t whole = width / kLanes * kLanes;
+    NextBlock next = ahead;
+    for (int64_t p = 0; p < count; p += kRows) {
+      Float sums[kHeads][kRows] = {};
+      const std::byte* rows[kRows];
+      MOE_FUSE_UNROLL
+      for (int r = 0; r < kRows; ++r) rows[r] = keys + Min(p + r, count - 1) * width * kSize;
+      const auto add = [&](int64_t i, int64_t left) __attribute__((always_inline)) {
         MOE_FUSE_UNROLL
-        for (int h = 0; h < kHeads; ++h) sums[h] = Fma(key, Load<Float>(queries + h * stride + i), sums[h]);
+        for (int r = 0; r < kRows; ++r) {
+          const Float key = LoadFloats(kType, rows[r] + i * kSize, left);
+          MOE_FUSE_UNROLL
+          for (int h = 0; h < kHeads; ++h) sums[h][r] = Fma(key, Load<Float>(queries + h * stride + i), sums[h][r]);
+        }
       };
       for (int64_t i = 0; i < whole; i += kLanes) {
-        Prefetch(keys + ahead + i * kSize);
-        add(i, LoadFloats(kType, keys + i * kSize));
+        if (i * kSize % 64 == 0) next.Fetch();
+        add(i, kLanes);
       }
-      if (whole < width) add(whole, LoadFloats(kType, keys + whole * kSize, width - whole));
+      if (whole < width) add(whole, width - whole);
       MOE_FUSE_UNROLL
-      for (int h = 0; h < kHeads; ++h) scores[h][p] = Reduce<float>(sums[h], [](auto a, auto b) { return a + b; });
+      for (int h = 0; h < kHeads; ++h) Store(SumLanes(sums[h]), scores[h] + p);
     }
+    ahead = next;
   }
 
   // Turns one head's scores into weights under the new peak, and returns what that leaves of the earlier weights.
@@ -51,19 +79,21 @@ struct SegmentStep {
   // Adds kVectors of columns from `first` on. Only a single vector may reach past the row's end.
   template <int kVectors>
   static void Weigh(const std::byte* values, int64_t width, int64_t count, int64_t first, const Scores& weights,
-                    const float* keep, float* partials) {
-    const int64_t left = kVectors > 1 ? kLanes : width - first, ahead = kPositionBlock * width * kSize;
+                    const float* keep, float* partials, NextBlock& ahead) {
+    const int64_t left = kVectors > 1 ? kLanes : width - first;
+    NextBlock next = ahead;
     Float sums[kHeads][kVectors] = {};
     values += first * kSize;
     for (int64_t p = 0; p < count; ++p, values += width * kSize) {
+      if (p * kVectors * kLanes * kSize % 256 == 0) next.Fetch();
       MOE_FUSE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        if (v * kLanes * kSize % 64 == 0) Prefetch(values + ahead + v * kLanes * kSize);
         const Float value = LoadFloats(kType, values + v * kLanes * kSize, left);
         MOE_FUSE_UNROLL
         for (int h = 0; h < kHeads; ++h) sums[h][v] = Fma(value, Splat(weights[h][p]), sums[h][v]);
       }
     }
+    ahead = next;
     MOE_FUSE_UNROLL
     for (int h = 0; h < kHeads; ++h) {
       MOE_FUSE_UNROLL
@@ -76,11 +106,11 @@ struct SegmentStep {
   }
 
   static void Run(const AttentionJob& job, int64_t head, const Sight& block, const float* queries, int64_t stride,
-                  float* partials) {
+                  float* partials, NextBlock& next) {
     const int64_t count = block.end - block.begin, width = job.value_width;
     alignas(64) Scores scores;
     float keep[kHeads];
-    Score(KeyRow(job, head, block.begin), job.width, count, queries, stride, scores);
+    Score(KeyRow(job, head, block.begin), job.width, count, queries, stride, scores, next);
     for (int h = 0; h < kHeads; ++h) {
       for (int64_t p = block.gaps ? 0 : count; p < kPositionBlock; ++p) {
         if (!Sees(block, block.begin + p)) scores[h][p] = -kInfinity;
@@ -91,8 +121,8 @@ struct SegmentStep {
     const std::byte* values = ValueRow(job, head, block.begin);
     int64_t first = 0;
     for (; first + kWide * kLanes <= width; first += kWide * kLanes)
-      Weigh<kWide>(values, width, count, first, scores, keep, partials);
-    for (; first < width; first += kLanes) Weigh<1>(values, width, count, first, scores, keep, partials);
+      Weigh<kWide>(values, width, count, first, scores, keep, partials, next);
+    for (; first < width; first += kLanes) Weigh<1>(values, width, count, first, scores, keep, partials, next);
   }
 };
 
@@ -101,11 +131,14 @@ void AttendBlocks(const AttentionJob& job, int64_t head, const Sight& part, cons
                   float* partials) {
   for (int64_t position = part.begin; position < part.end; position += kPositionBlock) {
     const Sight block = {position, Min(position + kPositionBlock, part.end), part.gaps};
+    constexpr int64_t kHalf = kPositionBlock / 2 * SizeOf(kType);
+    NextBlock next = {KeyRow(job, head, block.end), ValueRow(job, head, block.end), kHalf * job.width,
+                      kHalf * job.value_width};
     for (int64_t h = 0, left = job.Group(); left > 0; left = job.Group() - h) {
       const auto step = left >= 4   ? SegmentStep<kType, 4>::Run
                         : left >= 2 ? SegmentStep<kType, 2>::Run
                                     : SegmentStep<kType, 1>::Run;
-      step(job, head, block, queries + h * stride, stride, partials + h * (kSums + job.value_width));
+      step(job, head, block, queries + h * stride, stride, partials + h * (kSums + job.value_width), next);
       h += left >= 4 ? 4 : left >= 2 ? 2 : 1;
     }
   }

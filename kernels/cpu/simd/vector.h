@@ -149,6 +149,28 @@ MOE_FUSE_INLINE T Reduce(Vector<T, kCount> lanes, Operation operation) {
   }
 }
 
+// The total of each of four vectors' lanes.
+MOE_FUSE_INLINE Vector<float, 4> SumLanes(const Float (&vectors)[4]) {
+#if defined(MOE_FUSE_NATIVE_X86)
+  const auto pair = [](Float a, Float b) -> Float {
+    return MOE_FUSE_X86(unpacklo_ps)(a, b) + MOE_FUSE_X86(unpackhi_ps)(a, b);
+  };
+  const Float first = pair(vectors[0], vectors[1]), second = pair(vectors[2], vectors[3]);
+  // Each run of four lanes now gets a part of each total.
+  const Float parts = MOE_FUSE_X86(shuffle_ps)(first, second, 0x44) + MOE_FUSE_X86(shuffle_ps)(first, second, 0xEE);
+#if defined(MOE_FUSE_AVX512)
+  const __m256 halves = _mm512_castps512_ps256(parts) + _mm512_extractf32x8_ps(parts, 1);
+#else
+  const __m256 halves = parts;
+#endif
+  return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+#else
+  Vector<float, 4> totals;
+  for (int i = 0; i < 4; ++i) totals[i] = Reduce<float>(vectors[i], [](auto a, auto b) { return a + b; });
+  return totals;
+#endif
+}
+
 // a * b + c
 MOE_FUSE_INLINE Float Fma(Float a, Float b, Float c) {
 #if defined(MOE_FUSE_X86)

@@ -40,6 +40,11 @@ SPELL(OrtOpAttr, OpAttr)
   static_assert(std::is_same_v<Our<decltype(OrtApi::name)>, decltype(Api::name)>);
 MOE_FUSE_ORT_FUNCTIONS(CHECK_SLOT)
 
+#if ORT_API_VERSION >= 24
+static_assert(offsetof(OrtApi, GetTensorElementTypeAndShapeDataReference) == kPeekShapeSlot * sizeof(Slot));
+static_assert(std::is_same_v<Our<decltype(OrtApi::GetTensorElementTypeAndShapeDataReference)>, PeekShape>);
+#endif
+
 #define CHECK_FIELD(Struct, name)                                       \
   static_assert(offsetof(Ort##Struct, name) == offsetof(Struct, name)); \
   static_assert(std::is_same_v<Our<decltype(Ort##Struct::name)>, decltype(Struct::name)>);
