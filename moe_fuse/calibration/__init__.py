@@ -76,14 +76,14 @@ class Calibration:
             roles = dict(zip(GroupedMatmul.inputs, node.input[:5], strict=False))
             roles |= dict(zip(("inverse", "final_mix"), sums.get(roles["offsets"], ()), strict=False))
             self._roles[node.output[0]] = {role: name for role, name in roles.items() if name and role != "weights"}
-        self._stages = Stages(source, samples, {name for roles in self._roles.values() for name in roles.values()})
+        self._stages = Stages(source, samples, [name for roles in self._roles.values() for name in roles.values()])
 
     def observe(self, products: Sequence[NodeProto]) -> list[Statistics] | None:
         """For the products of one block. None for a block inside a subgraph, whose values cannot be watched."""
         if any(node.output[0] not in self._roles for node in products):
             return None
         roles = [self._roles[node.output[0]] for node in products]
-        values = self._stages.take({name for own in roles for name in own.values()})
+        values = self._stages.take([name for own in roles for name in own.values()])
         return [
             Statistics([_sample(node, {role: taken[name] for role, name in own.items()}) for taken in values])
             for node, own in zip(products, roles, strict=True)

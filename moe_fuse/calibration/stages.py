@@ -1,6 +1,7 @@
 """Runs a graph a part at a time on all the samples, so that only the values that cross one cut are held."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 import onnx
@@ -15,18 +16,18 @@ from moe_fuse.graph.index import Index
 
 class Stages:
     def __init__(self, source: ModelFile, samples: Sequence[Feed], wanted: Collection[str]) -> None:
-        """`wanted` is every value that will be asked for. Nothing else is computed."""
+        """`wanted` lists each value as often as it will be taken. Nothing else is computed."""
         self._source, self._samples = source, [dict(sample) for sample in samples]
         self._index = Index(source.proto.graph, source.array)
-        self._wanted = set(wanted)
+        self._wanted = Counter(wanted)
         self._pending = self._needed_for(wanted)
 
     def take(self, names: Collection[str]) -> list[dict[str, Array]]:
-        """These values, for each sample. Each can be taken once."""
+        """These values, for each sample."""
         nodes = self._needed_for(names)
         self._pending = {key: node for key, node in self._pending.items() if key not in nodes}
-        self._wanted -= set(names)
-        later = self._wanted | {name for node in self._pending.values() for name in walk.reads(node)}
+        self._wanted -= Counter(names)
+        later = self._wanted.keys() | {name for node in self._pending.values() for name in walk.reads(node)}
         outputs = [name for node in nodes.values() for name in node.output if name in later or name in names]
         if outputs:
             fed = sorted({name for node in nodes.values() for name in walk.reads(node)} & self._samples[0].keys())

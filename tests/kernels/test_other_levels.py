@@ -4,9 +4,10 @@ import platform
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests.kernels import cases
+from tests.kernels import cases, model_cases
 from tests.kernels.drivers import LADDERS, Driver, host_levels
 
 # By host: the other architecture, and how many of its levels each of QEMU's models has.
@@ -19,7 +20,7 @@ NEW_ARITHMETIC = {"neon_dot": ["int8"], "neon_bf16": ["bf16"], "avx512_vnni": ["
 
 
 def check_levels(driver):
-    sound = cases.valid_cases(seed=3, repeats=1)
+    sound = cases.valid_cases(seed=3, repeats=1) + model_cases.random_cases(np.random.default_rng(3), repeats=1)
     for level in driver.levels:
         computes = NEW_ARITHMETIC.get(level)
         own = [case for case in sound if not computes or case.attributes.get("compute") in computes]
