@@ -1,8 +1,10 @@
 """Says whether two models agree on onnxruntime. Of the product it uses only the kernel library under test."""
 
+import copy
 import functools
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
@@ -28,6 +30,18 @@ def _options(kernels):
 def open_session(model, kernels=False):
     """`model` is a path or bytes."""
     return ort.InferenceSession(model, _options(kernels), providers=["CPUExecutionProvider"], enable_fallback=False)
+
+
+def rounding_as_declared(model):
+    """onnxruntime keeps float16 values in float32 from one node to the next, unless two Identity nodes lie between."""
+    model = copy.deepcopy(model)
+    for scope in (model.graph, *model.functions):
+        for position, node in reversed(list(enumerate(scope.node))):
+            for slot, name in enumerate(node.output):
+                node.output[slot] = f"{name}/0"
+                scope.node.insert(position + 1, onnx.helper.make_node("Identity", [f"{name}/1"], [name]))
+                scope.node.insert(position + 1, onnx.helper.make_node("Identity", [f"{name}/0"], [f"{name}/1"]))
+    return open_session(model.SerializeToString())
 
 
 def answers(session, feed):
@@ -59,10 +73,11 @@ def _shaken(feed, turn, rounding):
     return feed | {"x": (x * (1 + rounding * np.sin(x * 1e9 * turn + turn))).astype(feed["x"].dtype)}
 
 
-def disagreement(original, fused, feed, strict=False):
+def disagreement(original, fused, feed, strict=False, as_declared=None):
     """Words for it, or None. Rows where the original is not finite are left out.
 
     Unless `strict` is set, so are those that the original itself moves as far when its input changes by rounding.
+    `as_declared` opens the original with every value rounded to its type. Its answer is as good as onnxruntime's own.
     """
     if (wanted := answers(original, feed)) is None:
         return None
@@ -78,6 +93,8 @@ def disagreement(original, fused, feed, strict=False):
             continue
         distances = _distances(expected, actual)
         wrong = distances > (tolerance if expected.dtype.kind == "f" else 0)
+        if wrong.any() and as_declared and (rounded := answers(as_declared(), feed)):
+            wrong &= rounded[number].shape != actual.shape or _distances(rounded[number], actual) > tolerance
         for turn in range(1, 0 if strict else _SHAKES):
             if wrong.any() and (shaken := answers(original, _shaken(feed, turn, rounding))):
                 moved = shaken[number]

@@ -78,6 +78,8 @@ def judge(model, session, feeds, folder, backends, strict=False):
     reasons = "; ".join(block["reason"] for block in report["blocks"] if block["status"] != "fused")
     if not report["output"]:
         return "declined", reasons or "no block was found"
+    is_half = feeds[0]["x"].dtype == np.float16 and not strict
+    as_declared = functools.cache(lambda: oracle.rounding_as_declared(model)) if is_half else None
     for kernels in backends:
         backend = "the kernels" if kernels else "stock onnxruntime"
         try:
@@ -85,7 +87,7 @@ def judge(model, session, feeds, folder, backends, strict=False):
         except oracle.RUNTIME_ERRORS as failure:
             return "wrong", f"it does not load on {backend}: {' '.join(str(failure).split())[:200]}"
         for number, feed in enumerate(feeds):
-            if fault := oracle.disagreement(session, fused, feed, strict):
+            if fault := oracle.disagreement(session, fused, feed, strict, as_declared):
                 return "wrong", f"on feed {number} and {backend}, {fault}"
     statuses = {block["status"] for block in report["blocks"]}
     return "experts-fused" if "experts-fused" in statuses else "fused", reasons
