@@ -64,7 +64,7 @@ class InputMaker:
             for slot in self._inputs
             if self._roles[slot.name] in (_Role.IDS, _Role.ACTIVATIONS) and slot.shape != ()
         )
-        self._main = next(carriers, None)
+        self._main = max(carriers, key=lambda slot: min(len(self._token_axes(slot)), 2), default=None)
         self._past = self._fixed_past()
 
     @property
@@ -136,10 +136,16 @@ class InputMaker:
             buffer = self._buffers.get(slot.name, attention.Buffer(0, 0))
             usual = (batch, buffer.positions, buffer.positions, buffer.head_size)
             usual = usual if len(declared) > 3 else (batch, 0, 0)[: len(declared)]
+        elif declared == self._batch_axis():
+            usual = (batch,)  # one value for each sequence
         usual = (1,) * len(declared) + usual
         return tuple(
             size if isinstance(size, int) else usual[axis - len(declared)] for axis, size in enumerate(declared)
         )
+
+    def _batch_axis(self) -> tuple[int | str, ...] | None:
+        axes = self._token_axes(self._main) if self._main else ()
+        return axes[:1] if len(axes) > 1 and axes[0] else None
 
     def _fixed_past(self) -> int:
         """The positions in a cache of fixed length, which a mask of dynamic length must cover."""

@@ -40,3 +40,8 @@ def test_the_seed_decides_the_values():
     first, again, other = (maker("float[t,8] x").make(4, seed)["x"] for seed in (0, 0, 1))
     assert (first == again).all()
     assert (first != other).all()
+
+
+def test_an_input_with_only_the_batch_axis_gets_one_value_for_each_sequence():
+    feed = maker("int64[b] dataset, float[b,s,8] x").make(20, seed=0, batch=2)
+    assert (feed["dataset"].shape, feed["x"].shape) == ((2,), (2, 10, 8))
