@@ -93,8 +93,10 @@ def disagreement(original, fused, feed, strict=False, as_declared=None):
             continue
         distances = _distances(expected, actual)
         wrong = distances > (tolerance if expected.dtype.kind == "f" else 0)
-        if wrong.any() and as_declared and (rounded := answers(as_declared(), feed)):
-            wrong &= rounded[number].shape != actual.shape or _distances(rounded[number], actual) > tolerance
+        rounded = answers(as_declared(), feed) if wrong.any() and as_declared else None
+        if rounded and rounded[number].shape == actual.shape:
+            wrong &= _distances(rounded[number], actual) > tolerance
+            wrong &= _distances(expected, rounded[number]) < 1  # else an inner overflow has left it no meaning
         for turn in range(1, 0 if strict else _SHAKES):
             if wrong.any() and (shaken := answers(original, _shaken(feed, turn, rounding))):
                 moved = shaken[number]
