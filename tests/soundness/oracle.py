@@ -96,7 +96,8 @@ def disagreement(original, fused, feed, strict=False, as_declared=None):
         rounded = answers(as_declared(), feed) if wrong.any() and as_declared else None
         if rounded and rounded[number].shape == actual.shape:
             wrong &= _distances(rounded[number], actual) > tolerance
-            wrong &= _distances(expected, rounded[number]) < 1  # else an inner overflow has left it no meaning
+            # Where the original's own two answers lie about as far apart, an overflow or underflow decides.
+            wrong &= _distances(expected, rounded[number]) < np.minimum(distances / 2, 1)
         for turn in range(1, 0 if strict else _SHAKES):
             if wrong.any() and (shaken := answers(original, _shaken(feed, turn, rounding))):
                 moved = shaken[number]

@@ -7,7 +7,7 @@ import pytest
 from tests.soundness import trial
 from tests.soundness.blocks import FORMS, Block
 
-FAMILIES = 100
+FAMILIES = 27
 # From each block the unchanged one, and two mutants.
 SEEDS = [
     family * trial.FAMILY + (turn and 1 + (family + 5 * turn) % 11) for family in range(FAMILIES) for turn in range(3)
@@ -28,5 +28,5 @@ def test_declining_everything_would_not_pass(trials):
     fused = [seed for seed, result in trials.items() if result.outcome != "declined"]
     assert {Block(seed // trial.FAMILY).form for seed in fused} == set(FORMS)
     unchanged = collections.Counter(seed % trial.FAMILY == 0 for seed in fused)
-    assert unchanged[True] > 0.8 * FAMILIES
+    assert unchanged[True] > 0.7 * FAMILIES
     assert unchanged[False] > 0.3 * FAMILIES

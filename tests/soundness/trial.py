@@ -78,8 +78,7 @@ def judge(model, session, feeds, folder, backends, strict=False):
     reasons = "; ".join(block["reason"] for block in report["blocks"] if block["status"] != "fused")
     if not report["output"]:
         return "declined", reasons or "no block was found"
-    is_half = feeds[0]["x"].dtype == np.float16 and not strict
-    as_declared = functools.cache(lambda: oracle.rounding_as_declared(model)) if is_half else None
+    as_declared = None if strict else functools.cache(lambda: oracle.rounding_as_declared(model))
     for kernels in backends:
         backend = "the kernels" if kernels else "stock onnxruntime"
         try:
