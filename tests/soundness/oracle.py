@@ -58,11 +58,12 @@ def _rows(array):
 
 def _distances(expected, actual):
     """Relative, row by row. A row near zero is measured against a tenth of the median row."""
+    smallest = np.finfo(expected.dtype).tiny if expected.dtype.kind == "f" else 0  # below it, a type has fewer digits
     expected, actual = _rows(expected), _rows(actual)
     with np.errstate(all="ignore"):
         sizes = np.linalg.norm(expected, axis=1)
         usable = sizes[np.isfinite(sizes) & (sizes > 0)]
-        floor = np.median(usable) / 10 if usable.size else 1
+        floor = max(np.median(usable) / 10, float(smallest) * expected.shape[1] ** 0.5) if usable.size else 1
         distances = np.linalg.norm(actual - expected, axis=1) / np.maximum(sizes, floor)
     return np.where(np.isfinite(sizes), np.nan_to_num(distances, nan=np.inf, posinf=np.inf), 0)
 
