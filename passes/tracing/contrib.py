@@ -66,7 +66,9 @@ def mixture(context: Context, node: Node, x: Any, logits: Any, *given: Any) -> T
         context.changes_ties = True
     else:
         order, context.notes[_REVERSED] = order[::-1], None
-    ids, weights = _route(context, node, *(rows.part_of(term, order.tolist()) for term in (keys, *shares)))
+    ids, weights = _route(
+        context, node, *(rows.part_of(algebra.cast(term, FLOAT32), order.tolist()) for term in (keys, *shares))
+    )
     # Whatever the model's type, onnxruntime holds these operators' hidden values and their sum in float32.
     layers = _Layers(node, {role: lazy(value) for role, value in inputs.items()}, algebra.cast(row, FLOAT32), order)
     results = (apply("Mul", layers.expert(slot), weight) for slot, weight in zip(ids, weights, strict=True))
@@ -91,12 +93,10 @@ def _route(context: Context, node: Node, logits: Term, mix: Term | None = None) 
     count, normalises = node.attributes.get("k", 1), node.attributes.get("normalize_routing_weights", 0)
     if not 0 < count <= logits.width:
         raise Declined(f"has k={count} for {logits.width} experts")
-    keys = algebra.cast(logits, FLOAT32)
-    if node.op == "com.microsoft.MoE":
-        keys = rows.along("Softmax", keys, keys.width)
+    keys = rows.along("Softmax", logits, logits.width) if node.op == "com.microsoft.MoE" else logits
     choice = Choice(keys, count, node)
     ids = [chosen_id(choice, rank) for rank in range(count)]
-    picked = [rows.pick(keys if mix is None else algebra.cast(mix, FLOAT32), slot) for slot in ids]
+    picked = [rows.pick(keys if mix is None else mix, slot) for slot in ids]
     total = algebra.add(*picked)
     if node.op == "com.microsoft.MoE":
         return ids, [apply("Div", share, total) for share in picked] if normalises else picked
