@@ -83,7 +83,8 @@ class _Reader:
             return [Refusal(seed.node, f"{UNFORESEEN} ({error!r}); please report it")]
 
     def _read(self, seed: Seed) -> list[Block | Refusal]:
-        traces, found = [], []
+        traces: list[Trace] = []
+        found: list[Block | Refusal] = []
         for reading in seed.readings if self._graph.opset >= OLDEST_OPSET else ():
             trace = self._trace(seed, reading)
             traces.append(trace)

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
-
 from moe_fuse.arrays import FLOAT_TYPES
 from moe_fuse.operators.definitions import GroupedMatmul
 from moe_fuse.passes.reading.router import unwidened
+from moe_fuse.passes.tracing.folding import limits_of
 from moe_fuse.passes.tracing.terms import Term
 
 Attributes = dict[str, Any]
@@ -171,7 +170,7 @@ def _is_scaled(value: Term, factor: float) -> Term | None:
 
 def _is_near(number: float, wanted: float, like: Term) -> bool:
     """Equal but for the rounding of a constant to the term's type."""
-    return math.isclose(number, wanted, rel_tol=max(2 * float(ml_dtypes.finfo(like.dtype).eps), 1e-6))
+    return math.isclose(number, wanted, rel_tol=max(2 * float(limits_of(like.dtype).eps), 1e-6))
 
 
 def _plain(value: Term) -> Term:

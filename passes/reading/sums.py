@@ -73,7 +73,7 @@ def read_mixture(value: Traced) -> Mixture:
     parts = list(summands(total))
     cases = [part for part in parts if part.covered]
     by_index: dict[Term, list[Term]] = defaultdict(list)
-    addends = []
+    addends: list[Term] = []
     with _of_the_block():
         merged = merging.by_slot(cases).values() if cases else ()
     for part in [*(part for part in parts if not part.covered), *merged]:
@@ -84,10 +84,10 @@ def read_mixture(value: Traced) -> Mixture:
     if len(addends) > 1 or any(addend.is_static for addend in addends):
         raise Declined("other terms are added between the experts' results, and a new order could round differently")
     ids = tuple(sorted(by_index, key=_rank))
-    results = [algebra.add(*by_index[index]) for index in ids]
+    results = tuple(algebra.add(*by_index[index]) for index in ids)
     rows, mix = zip(*map(_weighed, results), strict=True)
     if None in mix:
-        return Mixture(ids, tuple(results), True, None, *addends)
+        return Mixture(ids, results, True, None, *addends)
     return Mixture(ids, rows, True, mix, *addends)
 
 

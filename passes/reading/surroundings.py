@@ -140,13 +140,13 @@ class Surroundings:
         """Whatever hangs on the choice is inside, also where the trace did not look into it. Sizes are symbols."""
         trace, graph = self.trace, self.trace.graph
         routed = {self.start}
-        for node in needed_since(graph, roots, self.start.index, self.fused):
-            if any(graph.producers.get(name) in routed for name in node.reads):
-                routed.add(node)
+        for later in needed_since(graph, roots, self.start.index, self.fused):
+            if any(graph.producers.get(name) in routed for name in later.reads):
+                routed.add(later)
         after_fused = set(self.fused)
-        for node in needed_since(graph, roots[1:], self.start.index, self.fused):
-            if node in routed and not after_fused.isdisjoint(node.reads):
-                after_fused.update(node.outputs)
+        for later in needed_since(graph, roots[1:], self.start.index, self.fused):
+            if later in routed and not after_fused.isdisjoint(later.reads):
+                after_fused.update(later.outputs)
 
         inputs: dict[str, Slot] = {}
         pending, seen = list(roots), set()

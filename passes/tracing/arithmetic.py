@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from moe_fuse.arrays import FLOAT32
@@ -65,8 +64,8 @@ def _cast(context: Context, node: Node, value: Any, like: Any = None) -> Traced:
     dtype = folding.cast_type(node, like)
     if not folding.is_float(dtype) and dtype.kind not in "iub":
         raise Declined(f"rounds to {dtype}")
-    value = lift(value)
-    return value if value.dtype == dtype else settled(value).map(lambda cell: algebra.cast(cell, dtype))
+    lifted: Traced = lift(value) if value.dtype == dtype else settled(lift(value))
+    return lifted.map(lambda cell: algebra.cast(cell, dtype))
 
 
 def _compare(context: Context, node: Node, a: Any, b: Any) -> Traced:
@@ -135,7 +134,7 @@ def _batch_norm(context: Context, node: Node, value: Traced, *statistics: Any) -
     shape = (-1,) + (1,) * (len(value.axes) - 2)
     scale, shift, mean, variance = (folding.elements(part).astype(np.float64).reshape(shape) for part in statistics)
     gain = scale / np.sqrt(variance + node.attributes.get("epsilon", 1e-5))
-    if value.dtype != FLOAT32 and np.abs(gain).max() > float(ml_dtypes.finfo(value.dtype).max):
+    if value.dtype != FLOAT32 and np.abs(gain).max() > float(folding.limits_of(value.dtype).max):
         raise Declined(f"scales by more than {value.dtype} holds")
     for op, operand in (("Sub", mean), ("Mul", gain), ("Add", shift)):
         value = combine(context, op, value, operand.astype(value.dtype))

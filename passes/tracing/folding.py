@@ -32,6 +32,11 @@ def is_widening(source: DType, target: DType) -> bool:
     return is_float(source) and is_float(target) and target.itemsize > source.itemsize
 
 
+def limits_of(dtype: DType) -> Any:
+    """`finfo`, for the types of ml_dtypes too."""
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
 def type_of(value: Any) -> DType:
     """An array of sizes stands for integers."""
     return INDEX_TYPES[0] if value.dtype == object else np.dtype(value.dtype)
@@ -149,7 +154,7 @@ def cast(value: Any, dtype: DType, saturate: int = 1) -> Any:
 
 @lru_cache  # lazy expressions compare their functions
 def _saturating(dtype: DType) -> Callable[[Array], Array]:
-    largest = float(ml_dtypes.finfo(dtype).max)
+    largest = float(limits_of(dtype).max)
     return lambda values: np.clip(values.astype(np.float32), -largest, largest)
 
 

@@ -92,7 +92,7 @@ def scatter(context: Context, data: Any, coordinates: Sequence[Any], updates: An
     kept = tuple(1 if dim in dims else length for dim, length in enumerate(shape))
     new = np.broadcast_to(old, old.shape[:split] + kept).copy()
     writes: dict[tuple[int, ...], list[tuple[Term, Term]]] = defaultdict(list)
-    spread = [np.broadcast_to(array, shape) for array in (guards, *columns)]
+    spread: list[Any] = [np.broadcast_to(array, shape) for array in (guards, *columns)]
     for spot in np.ndindex(*shape):
         guard, value, *cells = (array[spot] for array in spread)
         rest = tuple(0 if dim in dims else position for dim, position in enumerate(spot))
@@ -144,7 +144,8 @@ def _labelled(context: Context, data: Traced, indices: Sequence[Traced]) -> Trac
         dims, cell = data.dims_of(axis), index.first
         if len(dims) != 1 or data.factors[dims[0]].kind is not Kind.LANES or data.cells.shape[dims[0]] > 1:
             continue
-        size, factors = data.shape[axis], None
+        size = data.shape[axis]
+        factors: Axis = ()
         if cell.op == "rank" and cell.data[0].size == size:
             factors = (cell.data[0].factor,)
         offset = _affine(cell)[0]
@@ -238,7 +239,7 @@ def _pick(options: np.ndarray, lanes: list[int | Term]) -> Term:
     ids = [lane for lane in lanes if isinstance(lane, Term)]
     if len(ids) > 1:
         raise Declined("is indexed by two ids at once")
-    found = options[tuple(slice(None) if isinstance(lane, Term) else lane for lane in lanes)]
+    found: Any = options[tuple(slice(None) if isinstance(lane, Term) else lane for lane in lanes)]
     if not ids:
         result: Term = found
         return result

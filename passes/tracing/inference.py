@@ -1,6 +1,7 @@
 """The shapes of one node's outputs. onnx's own inference serves wherever no arithmetic on sizes is needed."""
 
-from collections.abc import Callable
+import string
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -83,6 +84,8 @@ def infer(node: Node, inputs: list[Any], contents: Contents, opset: int) -> list
         return [result, Outline(result.shape, _INT64)]
     if op == "MatMul" and min(len(value.shape) for value in inputs) > 1:
         return [_product(*inputs)]
+    if op == "Einsum":
+        return [_einsum(node, inputs)]
     if operator := operator_of(node.proto):
         return _fused(operator, node, inputs)
     return _contrib(node, inputs) if "." in op else _by_onnx(node, inputs, contents, opset)
@@ -96,6 +99,25 @@ def _listed(contents: Array | None) -> list[Any]:
 
 def _size(value: Size) -> Size:
     return value if never_negative(value) else unknown()
+
+
+def einsum_labels(node: Node, operands: Sequence[Any]) -> tuple[list[str], str]:
+    """A letter for each axis of each operand, and of the result."""
+    given, arrow, wanted = node.attributes["equation"].replace(" ", "").partition("->")
+    labels = given.split(",")
+    counts = [len(value.shape) - len(own.replace("...", "")) for value, own in zip(operands, labels, strict=True)]
+    dots = "".join(c for c in string.ascii_letters if c not in given)[: max(counts)]
+    labels = [own.replace("...", dots[len(dots) - count :]) for own, count in zip(labels, counts, strict=True)]
+    once = "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
+    return labels, wanted.replace("...", dots) if arrow else dots + once
+
+
+def _einsum(node: Node, operands: list[Outline]) -> Outline:
+    """onnx's inference overlooks that the operands broadcast."""
+    labels, wanted = einsum_labels(node, operands)
+    pairs = [pair for own, value in zip(labels, operands, strict=True) for pair in zip(own, value.shape, strict=True)]
+    by_label = ([(size,) for label, size in pairs if label == letter] for letter in wanted)
+    return operands[0].reshape(tuple(broadcast_shapes(*sizes)[0] for sizes in by_label))
 
 
 def _product(a: Outline, b: Outline, a_turned: int = 0, b_turned: int = 0) -> Outline:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from moe_fuse.passes.declined import Declined
 from moe_fuse.passes.tracing.context import Context
+from moe_fuse.passes.tracing.folding import is_float
 from moe_fuse.passes.tracing.outline import Outline
 from moe_fuse.passes.tracing.sizes import Size, Sizes, divide, product_of
 from moe_fuse.passes.tracing.terms import term
@@ -16,6 +17,8 @@ _MOST_LANES = 4096
 def leaf(context: Context, name: str, outline: Outline, feature_axis: int | None = None) -> Traced:
     """`feature_axis` is a hint, for tensors whose channels come first."""
     shape = outline.shape
+    if not is_float(outline.dtype) and outline.dtype.kind not in "iub":
+        raise Declined(f"reads {name!r}, which is of type {outline.dtype}")
     fixed = [axis for axis, size in enumerate(shape) if isinstance(size, int) and size > 1]
     options = [*([] if feature_axis is None else [feature_axis]), len(shape) - 1, None, *fixed[::-1]]
     readings = (

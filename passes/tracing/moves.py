@@ -94,9 +94,14 @@ class Movable:
         takes_one_inner_lane = is_open and _has_fixed_lanes(factors[-1]) and step == factors[-1].size
         if takes_one_inner_lane and isinstance(start, int) and 0 <= start < step:
             return self._with(_narrow_factor(value, dims[-1], range(start, start + 1)))
-        if len(factors) > 1 and all(map(_has_fixed_lanes, factors)) and isinstance(start + stop, int):
+        if (
+            len(factors) > 1
+            and all(map(_has_fixed_lanes, factors))
+            and isinstance(start, int)
+            and isinstance(stop, int)
+        ):
             spelled = self._with(value.without_features(dims).merged(lanes=True))
-            return spelled.narrow(axis, range(length)[start:stop:step])  # type: ignore[arg-type,misc]
+            return spelled.narrow(axis, range(spelled.value.axes[axis][0].count)[start:stop:step])
         raise Declined(_BY_POSITION)
 
     def split(self, axis: int, sizes: Sequence[Size]) -> list[Movable]:
@@ -197,7 +202,7 @@ def as_sizes(context: Context, value: Any) -> Any:
         raise Declined("takes a size or a bound from data")
     # A single token's choices are all the choices, so a sum over its slots is a count.
     sizes = [context.count([cell]) if size is None else size for cell, size in zip(cells, found, strict=True)]
-    return folding.size_array(sizes).reshape(value.shape)  # type: ignore[arg-type]
+    return folding.size_array(sizes).reshape(value.shape)
 
 
 def _move(context: Context, node: Node, data: Any, *operands: Any) -> Any:

@@ -11,7 +11,7 @@ from moe_fuse.arrays import Array
 from moe_fuse.passes import quantised
 from moe_fuse.passes.declined import Declined
 from moe_fuse.passes.graph import Node
-from moe_fuse.passes.tracing import algebra, folding, formulas, layout, moves, reductions, rows
+from moe_fuse.passes.tracing import algebra, folding, formulas, inference, layout, moves, reductions, rows
 from moe_fuse.passes.tracing.alignment import as_weights, elementwise, lift, refine
 from moe_fuse.passes.tracing.arithmetic import combine, settled
 from moe_fuse.passes.tracing.context import Context
@@ -141,14 +141,7 @@ def _gemm(context: Context, node: Node, a: Any, b: Any, bias: Any = None) -> Tra
 
 
 def _einsum(context: Context, node: Node, *operands: Any) -> Traced:
-    given, arrow, wanted = node.attributes["equation"].replace(" ", "").partition("->")
-    labels = given.split(",")
-    spare = "".join(c for c in string.ascii_letters if c not in given)
-    counts = [len(value.shape) - len(own.replace("...", "")) for value, own in zip(operands, labels, strict=True)]
-    dots = spare[: max(counts)]
-    labels = [own.replace("...", dots[len(dots) - count :]) for own, count in zip(labels, counts, strict=True)]
-    once = "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
-    wanted = wanted.replace("...", dots) if arrow else dots + once
+    labels, wanted = inference.einsum_labels(node, operands)
     result, own = operands[0], labels[0]
     if len(operands) == 1:
         return contract(context, result, own, np.ones((), result.dtype), "", wanted)

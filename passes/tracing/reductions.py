@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from moe_fuse.arrays import BFLOAT16, FLOAT32, Array
@@ -22,7 +21,7 @@ from moe_fuse.passes.tracing.traced import Kind, Traced, cell_array, factor_of
 
 SELECTIONS = frozenset({"ArgMax", "ArgMin", "TopK"})
 RANKS_TOKENS = "ranks tokens against each other, as expert-choice routing does"
-_LOWEST = float(ml_dtypes.finfo(BFLOAT16).min)  # no finite logit comes near the lowest number of 32 bits
+_LOWEST = float(folding.limits_of(BFLOAT16).min)  # no finite logit comes near the lowest number of 32 bits
 _PAIRWISE = {"ReduceMax": "Max", "ReduceMin": "Min"}
 
 
@@ -111,8 +110,8 @@ def without_axes(value: Traced, axes: Sequence[int]) -> Traced:
     return replace(value, axes=tuple(factors for axis, factors in enumerate(value.axes) if axis not in axes))
 
 
-def _cumulative_sum(context: Context, node: Node, value: Any, axis: Any) -> Traced:
-    value = lift(value)
+def _cumulative_sum(context: Context, node: Node, given: Any, axis: Any) -> Traced:
+    value = lift(given)
     dims = value.dims_of(layout.axis_index(as_sizes(context, axis).item(), len(value.axes)))
     value = value.without_features(dims)
     if len(dims) != 1 or value.factors[dims[0]].kind is not Kind.LANES or node.attributes.get("reverse"):

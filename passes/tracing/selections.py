@@ -33,7 +33,7 @@ def non_zero(context: Context, mask: Traced) -> Traced:
         mask = Traced(axes[:-1], mask.cells[..., 0], mask.dtype)
     flags = each(lambda cell: algebra.cast(cell, BOOL), mask.spelled_out(mask.dims(Kind.LANES)))
     order = Traced((mask.factors,), flags, BOOL).merged().factors
-    has_tokens = bool(mask.dims(Kind.TOKENS)) or (context.tokens == 1 and not _lists_experts(flags.ravel()))
+    has_tokens = bool(mask.dims(Kind.TOKENS)) or (context.tokens == 1 and not _lists_experts(flags.ravel().tolist()))
     found = Selection(
         tuple(flags.ravel()), _how_many(context, flags.ravel()) if has_tokens else unknown(), has_tokens=has_tokens
     )

@@ -32,16 +32,16 @@ def open_session(model, kernels=False):
     return ort.InferenceSession(model, _options(kernels), providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
-def rounding_as_declared(model):
+def rounding_as_declared(model, kernels=False):
     """onnxruntime keeps float16 values in float32 from one node to the next, unless two Identity nodes lie between."""
     model = copy.deepcopy(model)
-    for scope in (model.graph, *model.functions):
+    for scope in (model.graph, *(function for function in model.functions if function.domain != "moe_fuse")):
         for position, node in reversed(list(enumerate(scope.node))):
             for slot, name in enumerate(node.output):
                 node.output[slot] = f"{name}/0"
                 scope.node.insert(position + 1, onnx.helper.make_node("Identity", [f"{name}/1"], [name]))
                 scope.node.insert(position + 1, onnx.helper.make_node("Identity", [f"{name}/0"], [f"{name}/1"]))
-    return open_session(model.SerializeToString())
+    return open_session(model.SerializeToString(), kernels)
 
 
 def answers(session, feed):
@@ -78,7 +78,7 @@ def disagreement(original, fused, feed, strict=False, as_declared=None):
     """Words for it, or None. Rows where the original is not finite are left out.
 
     Unless `strict` is set, so are those that the original itself moves as far when its input changes by rounding.
-    `as_declared` opens the original with every value rounded to its type. Its answer is as good as onnxruntime's own.
+    `as_declared` opens both with every value rounded to its type. Those answers are as good as onnxruntime's own.
     """
     if (wanted := answers(original, feed)) is None:
         return None
@@ -94,7 +94,9 @@ def disagreement(original, fused, feed, strict=False, as_declared=None):
             continue
         distances = _distances(expected, actual)
         wrong = distances > (tolerance if expected.dtype.kind == "f" else 0)
-        rounded = answers(as_declared(), feed) if wrong.any() and as_declared else None
+        rounded, ours = (answers(s, feed) for s in as_declared()) if wrong.any() and as_declared else (None, None)
+        if rounded and ours and rounded[number].shape == ours[number].shape == actual.shape:
+            wrong &= _distances(rounded[number], ours[number]) > tolerance
         if rounded and rounded[number].shape == actual.shape:
             wrong &= _distances(rounded[number], actual) > tolerance
             # Where the original's own two answers lie about as far apart, an overflow or underflow decides.

@@ -78,7 +78,12 @@ def judge(model, session, feeds, folder, backends, strict=False):
     reasons = "; ".join(block["reason"] for block in report["blocks"] if block["status"] != "fused")
     if not report["output"]:
         return "declined", reasons or "no block was found"
-    as_declared = None if strict else functools.cache(lambda: oracle.rounding_as_declared(model))
+
+    @functools.cache
+    def rounded():
+        return oracle.rounding_as_declared(model), oracle.rounding_as_declared(onnx.load(report["output"]), True)
+
+    as_declared = None if strict else rounded
     for kernels in backends:
         backend = "the kernels" if kernels else "stock onnxruntime"
         try:
