@@ -43,6 +43,9 @@ def read_layer(value: Term) -> Layer | None:
         for gate, attributes in _activations(gate_factors):
             gate, ceiling = _bound(gate, "Min")
             attributes |= {} if ceiling is None else {"gate_max": ceiling}
+            unbounded, floor = _bound(gate, "Max")
+            if floor is not None and _has_died_out(attributes, floor):
+                gate = unbounded
             halves = [_linear(gate)]
             if up:
                 half, limits = _up_half(up)
@@ -50,6 +53,11 @@ def read_layer(value: Term) -> Layer | None:
             if layer := _layer(halves, attributes, result):
                 return layer
     return None
+
+
+def _has_died_out(attributes: Attributes, floor: float) -> bool:
+    """Whether the activation is zero from there down, so that a lower bound on its argument changes nothing."""
+    return attributes.get("activation") == "silu" and attributes["alpha"] > 0 and attributes["alpha"] * floor < -200
 
 
 def _layer(halves: Sequence[Linear | None], attributes: Attributes, result: Term) -> Layer | None:
@@ -129,7 +137,7 @@ def _single(value: Term) -> Iterator[tuple[Term, Attributes]]:
         decay, one = _bound(value.args[1], "Add")
         x = _plain(value.args[0])
         if one == 1 and decay.op == "Exp" and decay.args[0].op == "Neg" and _plain(decay.args[0].args[0]) is x:
-            yield x, {"activation": "silu"}
+            yield x, {"activation": "silu", "alpha": 1.0}
 
 
 def _rectified(value: Term) -> Term | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from moe_fuse.arrays import FLOAT32
+from moe_fuse.arrays import FLOAT16, FLOAT32
 from moe_fuse.passes.declined import Declined, Diagnosed
 from moe_fuse.passes.graph import Node
 from moe_fuse.passes.tracing import algebra, folding, formulas, indexing, layout, merging
@@ -55,6 +55,10 @@ def _many(op: str, context: Context, _: Node, *values: Any) -> Any:
 
 
 def _clip(context: Context, node: Node, value: Any, low: Any = None, high: Any = None) -> Any:
+    # An absent bound is the type's largest number, which catches a float16 product that has overflowed.
+    if value.dtype == FLOAT16 and isinstance(value, Traced) and value.first.layers:
+        low = np.array(np.finfo(FLOAT16).min) if low is None else low
+        high = np.array(np.finfo(FLOAT16).max) if high is None else high
     for op, bound in (("Max", low), ("Min", high)):
         value = value if bound is None else combine(context, op, value, bound)
     return value

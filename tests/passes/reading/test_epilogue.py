@@ -22,6 +22,7 @@ CLAMPED_UP = with_number("Add", with_number("Min", with_number("Max", UP, -7), 7
         (GATE, {}),
         (formulas.gelu(GATE), {"activation": "gelu"}),
         (apply("Mul", UP, formulas.gelu(GATE, "tanh")), {"activation": "gelu_tanh", "gated": 1}),
+        (formulas.silu(with_number("Max", HALF_GATE, -65504)), {"activation": "silu"}),
         (cast(WIDE, FLOAT16), {"activation": "relu", "gated": 1}),
         (
             apply("Mul", formulas.silu(with_number("Min", GATE, 7), 2), CLAMPED_UP),
@@ -39,6 +40,7 @@ def test_a_built_in_epilogue(value, attributes):
         WIDE,  # the node's output would be narrower
         apply("Relu", cast(cast(GATE, FLOAT16), FLOAT32)),
         with_number("Min", formulas.silu(GATE), 7),
+        formulas.silu(with_number("Max", GATE, -7)),
         apply("Mul", with_number("Min", GATE, 7), apply("Sigmoid", GATE)),
         with_number("Mul", with_number("Mul", GATE, 1e-30), 1e30),
         apply("Mul", with_number("Mul", GATE, 0.5), with_number("Add", apply("Erf", with_number("Mul", GATE, 0.7)), 1)),
