@@ -4,3 +4,4 @@ from typing import Literal
 
 ChipWeights = Literal["int8", "int4"]
 ChipBackend = Literal["ascend-sim", "om"]
+Kernels = Literal["own", "cann"]

@@ -12,7 +12,7 @@ import onnx
 from moe_fuse.arrays import FLOAT32
 from moe_fuse.ascend import language, limits, operators
 from moe_fuse.ascend.check import Agreement, Written
-from moe_fuse.ascend.choices import ChipWeights
+from moe_fuse.ascend.choices import ChipWeights, Kernels
 from moe_fuse.ascend.lowering import Draft, for_atc, lower
 from moe_fuse.ascend.lowering.decoding import Decoding
 from moe_fuse.ascend.toolchain import answers, driver, examples, folder, parts, preflight, stages, unrecorded
@@ -63,13 +63,17 @@ def emit(
     atc_flags: Sequence[str] = (),
     allowed_operators: Collection[str] = (),
     checked: bool = True,
+    kernels: Kernels = "own",
     context: int | None = None,
     devices: int | None = None,
     weights: ChipWeights | None = None,
     progress: Progress = silent,
 ) -> Conversion:
     """Fills the folder `output` with all that ATC needs. If anything fails, an earlier output stays as it was."""
-    limits.check_chip(soc)
+    require_choice("kernels", kernels, Kernels)
+    limits.check_chip(soc, kernels)
+    if weights and kernels == "cann":
+        raise MoeFuseError("only our own kernels read --weights; drop it, or --kernels cann")
     if weights is not None:
         require_choice("weights", weights, ChipWeights)
     source = open_model(model)
@@ -90,7 +94,7 @@ def emit(
                 language.check_cache(growing, fused, decoding)
             language.write_runner(Path(model), staged.path)
         progress("Lowering", 0, 0)
-        draft = lower(fused, dtype, allowed_operators)
+        draft = lower(fused, dtype, allowed_operators, kernels)
         if free := left_free(shapes, input_shape):
             more = f" and {len(free) - 1} more" if free[1:] else ""
             draft.notes.append(f"Input {free[0]!r}{more} may still take any size; --input-shape can fix that too.")
@@ -106,9 +110,8 @@ def emit(
         agreement, runs = _check(Written(fused, paths), shapes, draft.notes, progress) if checked else (None, [])
         progress("Writing the self-test", 0, 0)
         answers.write(staged.path, runs, *parts.parts_of(draft.proto, draft.types), driver.shared_flags(flags))
-        folder.write_package(
-            staged.path, soc, {stage.folder: driver.atc_flags(soc, stage.shapes, atc_flags) for stage, _ in planned}
-        )
+        by_stage = {stage.folder: driver.atc_flags(soc, stage.shapes, atc_flags) for stage, _ in planned}
+        folder.write_package(staged.path, soc, by_stage, kernels)
         blocks, faster = recorded_blocks(fused.proto), _faster_options(fused, draft, dtype, shapes)
         outputs = [value.name for value in draft.proto.graph.output]
         conversion = Conversion(
@@ -180,11 +183,7 @@ def _check(
 
 def _faster_options(fused: ModelFile, draft: Draft, dtype: ChipType | None, shapes: Shapes) -> dict[str, list[str]]:
     nodes, faster = list(walk.nodes(draft.proto.graph)), {}
-    products = (
-        node
-        for node in nodes
-        if node.domain == operators.DOMAIN and "offsets" in operators.KERNELS[node.op_type].inputs
-    )
+    products = filter(operators.plan_of, nodes)
     if dtype is None and all(facts.dtype_of(draft.types, node.input[0]) == FLOAT32 for node in products):
         faster["float32"] = ["--dtype", "fp16"]
     listed = not shapes.has_too_many_axes and not any(node.op_type in preflight.SHAPED_BY_DATA for node in nodes)

@@ -53,9 +53,13 @@ def _decode(field: dataclasses.Field[Any], number: int) -> Any:
 class Kernel(Operator):
     """The attributes of one Ascend node."""
 
+    by_name: ClassVar[dict[str, type["Kernel"]]] = {}  # with those of `vendor`
     optional_input: ClassVar[str | None] = None
     # The types of `inputs` and then of `outputs`, once for each variant that is built.
     signatures: ClassVar[Sequence[tuple[DType, ...]]]
+
+    def __init_subclass__(cls) -> None:
+        Kernel.by_name[cls.__name__] = cls
 
     def attributes(self) -> dict[str, Any]:
         return {_attribute_name(field): _encode(field, getattr(self, field.name)) for field in dataclasses.fields(self)}
@@ -172,13 +176,19 @@ class MoeFuseCombine(Kernel, definitions.MoECombine):
     signatures = tuple((dtype, _INT32, FLOAT32, dtype) for dtype in _FLOATS)
 
 
-KERNELS: dict[str, type[Kernel]] = {kernel.__name__: kernel for kernel in Kernel.__subclasses__()}
+KERNELS = dict(Kernel.by_name)  # our own
 LOWERED = (MoERouter, MoEDispatch, GroupedMatmul, definitions.MoECombine)  # the `moe_fuse` nodes that they compute
 
 
 def kernel_of(node: onnx.NodeProto) -> Kernel:
     """Reads a node of `DOMAIN`."""
-    return KERNELS[node.op_type].from_node(node)
+    return Kernel.by_name[node.op_type].from_node(node)
+
+
+def plan_of(node: onnx.NodeProto) -> str | None:
+    """For a grouped product, the value that divides its rows among the experts. The products of a block share it."""
+    inputs = Kernel.by_name[node.op_type].inputs if node.domain == DOMAIN else ()
+    return next((name for role, name in zip(inputs, node.input, strict=False) if role in ("offsets", "ends")), None)
 
 
 def expand(builder: Builder, node: onnx.NodeProto, dtype: DType, narrow: MoeFuseNarrowMatmul | None = None) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from moe_fuse.ascend.choices import ChipWeights
+from moe_fuse.ascend.choices import ChipWeights, Kernels
 from moe_fuse.choices import ChipType
 from moe_fuse.cli import terminal
 from moe_fuse.cli.options import Model
@@ -27,6 +27,7 @@ def ascend(
         ChipType | None,
         typer.Option(help="Convert a float32 model's weights and products. Routing stays in float32."),
     ] = None,
+    kernels: Annotated[Kernels, typer.Option(help="Our Ascend C kernels, or CANN's built-in MoE operators.")] = "own",
     weights: Annotated[
         ChipWeights | None, typer.Option(help="Quantise the experts. Those that are already keep their rounding.")
     ] = None,
@@ -72,6 +73,7 @@ def ascend(
                 atc_flags=atc_flags or (),
                 allowed_operators=allow_op or (),
                 checked=check,
+                kernels=kernels,
                 context=context,
                 devices=devices,
                 weights=weights,
@@ -91,6 +93,7 @@ def ascend(
         words = [word for option, value in chosen.items() if value for word in (option, value)]
         words += [word for options in result.faster.values() for word in options]
         words += [word for kind in allow_op or () for word in ("--allow-op", kind)]
+        words += ["--kernels", kernels] * (kernels != "own")
         words += ["--emit-only"] * emit_only + ["--no-check"] * (not check) + (["--", *atc_flags] if atc_flags else [])
         cost = "the slowest thing to ask of ATC" if len(result.faster) > 1 else "slow on an NPU"
         terminal.say(f"Using {' with '.join(result.faster)} is {cost}. For speed, and with your own sizes:", "yellow")

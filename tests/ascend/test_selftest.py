@@ -71,7 +71,8 @@ def test_a_sound_device_passes_whole_and_in_parts(converted, on_npu, options, ru
 
 def test_a_fault_in_each_kernel_and_in_a_standard_form_is_named(converted, on_npu, monkeypatch):
     output = converted("--input-shape", "x:1,9,32")
-    assert "tiny models" not in on_npu(output / "selftest.py").out
+    timed = on_npu(output / "selftest.py", "--time").out
+    assert "tiny models" not in timed and "ms a run" in timed
     for kind in (*KERNELS, "ReduceMean"):
         if kind in ("MoeFuseNarrowMatmul", "MoeFuseActivation"):  # in the order of KERNELS
             converted("--input-shape", "x:1,9,32", *["--weights", "int8"] * (kind == "MoeFuseNarrowMatmul"))

@@ -45,7 +45,7 @@ def imbalance(work):
 @pytest.mark.parametrize("skew", SKEWS)
 @pytest.mark.parametrize("product", ["granite-1b up", "qwen3-30b up", "qwen3-30b down"])
 def test_the_busiest_core_is_near_the_mean(product, skew, soc):
-    for tokens in (128, 200, 600) if product == "granite-1b up" else (128,):
+    for tokens in (2, 8, 32, 128, 600) if product == "granite-1b up" else (128,):
         counts = counted(product, tokens, skew, soc, SHALLOW)
         assert imbalance(counts.multiply_adds) <= 1.15
         assert imbalance(counts.padded_multiply_adds) <= 1.15
@@ -64,6 +64,11 @@ def test_one_token_uses_every_core_and_reads_only_its_experts(product, soc):
     assert counts.multiply_adds.min() > 0
     assert imbalance(counts.multiply_adds) <= 1.15
     assert 1 < counts.bytes_read.sum() / (8 * columns * depth * 2) < 1.02
+    assert counts.bytes_read_past_l2.sum() == 8 * columns * depth * 2
+
+
+def test_weights_that_serve_several_tiles_of_rows_go_through_l2():
+    assert counted("granite-1b down", 200, 50, SOCS[0], SHALLOW).bytes_read_past_l2.sum() == 0
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4"])
@@ -79,9 +84,8 @@ def test_one_token_reads_quantised_weights_once_and_narrow(weights):
 
 
 if __name__ == "__main__":
-    print("product, tokens: busiest core / mean of multiply-adds, padded multiply-adds, bytes read")
-    for product in PRODUCTS:
-        for tokens in (1, 128, 512, 2048):
-            runs = [counted(product, tokens, skew, soc, SHALLOW * 4) for skew in SKEWS for soc in SOCS]
-            measures = ("multiply_adds", "padded_multiply_adds", "bytes_read")
-            print(product, tokens, *(f"{max(imbalance(getattr(run, m)) for run in runs):.3f}" for m in measures))
+    print("tokens: busiest core / mean of multiply-adds, padded multiply-adds, bytes read")
+    for tokens in (1, 8, 32, 128, 512, 4096):
+        runs = [counted(product, tokens, skew, soc, SHALLOW) for product in PRODUCTS for skew in SKEWS for soc in SOCS]
+        measures = ("multiply_adds", "padded_multiply_adds", "bytes_read")
+        print(tokens, *(f"{max(imbalance(getattr(run, m)) for run in runs):.3f}" for m in measures))

@@ -89,6 +89,11 @@ def test_kernel_with_a_call_that_does_not_exist_is_refused(tmp_path):
     assert "Sort32" in kernel_errors(source, kernel, kernel.signatures[0], tmp_path)
 
 
+def test_the_plugin_for_built_in_operators_compiles():
+    errors = compiler_errors(SOURCES / "framework/cann_plugin/moe_fuse_cann_plugin.cc", ["-std=c++11"], ["include"])
+    assert errors is None, errors
+
+
 @pytest.mark.parametrize("path", ["op_host/{}.cpp", "framework/onnx_plugin/{}_plugin.cc"])
 @pytest.mark.parametrize("kernel", KERNELS.values())
 def test_host_code_compiles(kernel, path):

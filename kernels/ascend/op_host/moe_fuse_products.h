@@ -9,6 +9,7 @@ namespace moe_fuse {
 constexpr int64_t kMaxFeatures = 65535;  // The cube's loads hold a row's length in 16 bits.
 constexpr int64_t kFractal = 16;         // The side of the cube.
 constexpr int64_t kMostTileRows = 128;
+constexpr int64_t kMostTileDepth = 256;
 
 struct Product {
   int64_t rows, depth, experts, columns;
@@ -51,10 +52,22 @@ inline int64_t TileColumns(const gert::TilingContext* context, const Product& pr
   return std::min({RoundUp(product.columns, kFractal), sums / kMostTileRows, widest});
 }
 
+inline int64_t TileRows(const Product& product) {
+  return Confine(RoundUp(product.rows, kFractal), kFractal, kMostTileRows);
+}
+
+// Two steps along K fill L0A or L0B, so that one is loaded while the other is multiplied.
+inline int64_t TileDepth(const gert::TilingContext* context, const Product& product, int64_t tile_columns) {
+  const int64_t lines = std::min(BufferBytes(context, platform_ascendc::CoreMemType::L0_A) / TileRows(product),
+                                 BufferBytes(context, platform_ascendc::CoreMemType::L0_B) / tile_columns);
+  const int64_t depth = lines / (2 * FirstInputElementBytes(context)) / kFractal * kFractal;
+  return Confine(RoundUp(product.depth, kFractal), kFractal, std::min(depth, kMostTileDepth));
+}
+
 // Describes the largest tile. The kernel gives each tile's real size at run time.
 inline bool TileCube(const gert::TilingContext* context, const Product& product, bool has_bias, int64_t tile_columns,
                      optiling::TCubeTiling& result) {
-  const int64_t tile_rows = Confine(RoundUp(product.rows, kFractal), kFractal, kMostTileRows);
+  const int64_t tile_rows = TileRows(product);
   const auto memory = matmul_tiling::TPosition::GM;
   const auto plain = matmul_tiling::CubeFormat::ND;
   const auto operand = CubeType(context->GetInputDesc(0)->GetDataType());
@@ -67,7 +80,7 @@ inline bool TileCube(const gert::TilingContext* context, const Product& product,
   cube.SetBias(has_bias);
   cube.SetOrgShape(std::max(product.rows, tile_rows), std::max(product.columns, tile_columns), product.depth);
   cube.SetShape(tile_rows, tile_columns, product.depth);
-  cube.SetFixSplit(tile_rows, tile_columns);
+  cube.SetFixSplit(tile_rows, tile_columns, TileDepth(context, product, tile_columns));
   return cube.GetTiling(result) != -1;
 }
 

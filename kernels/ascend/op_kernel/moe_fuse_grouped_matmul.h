@@ -5,6 +5,9 @@
 
 namespace moe_fuse {
 
+// With the unit flag, the cube writes a part of a tile back while it computes the next.
+inline constexpr MatmulConfig kOverlapped = GetMDLConfig(false, false, 0, false, false, false, true);
+
 template <typename In, typename Out>
 class GroupedProduct {
  public:
@@ -22,7 +25,12 @@ class GroupedProduct {
       Tiles tiles(schedule.Take(panel), tiling_.cube.baseN, tiling_.columns);
       for (Range columns; tiles.Next(columns);) {
         const uint64_t first = static_cast<uint64_t>(panel.expert) * tiling_.columns + columns.begin;
-        operands_.template Multiply<false>(cube_, tiling_, panel, columns, weights_[first * tiling_.depth]);
+        GlobalTensor<In> weights = weights_[first * tiling_.depth];
+        // Weights that serve one tile of rows, as in decoding, would only push other data out of L2.
+        if (panel.Height() <= static_cast<uint32_t>(tiling_.cube.baseM)) {
+          weights.SetL2CacheHint(CacheMode::CACHE_MODE_DISABLE);
+        }
+        operands_.template Multiply<false>(cube_, tiling_, panel, columns, weights);
       }
     }
     cube_.End();
@@ -32,7 +40,7 @@ class GroupedProduct {
   const MoeFuseGroupedMatmulTiling& tiling_;
   Operands<In, Out> operands_;
   GlobalTensor<In> weights_;
-  MatmulImpl<Operand<In>, Operand<In, true>, Operand<Out>, Operand<float>, CFG_MDL> cube_;
+  MatmulImpl<Operand<In>, Operand<In, true>, Operand<Out>, Operand<float>, kOverlapped> cube_;
 };
 
 }  // namespace moe_fuse

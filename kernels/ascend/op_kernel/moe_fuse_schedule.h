@@ -73,7 +73,7 @@ class Schedule {
   }
 
  private:
-  static constexpr uint32_t kClasses = 10;
+  static constexpr uint32_t kClasses = 20;
 
   // Costs, counted from the start of the class's next panel.
   struct Share {
@@ -81,14 +81,15 @@ class Schedule {
     int64_t end;
   };
 
-  // Heights 1, 2, 3 to 4, 5 to 8, and so on.
+  // Two for each doubling: heights 1, 2, 3, 4, 5 to 6, 7 to 8, 9 to 12, and so on.
   __aicore__ inline uint32_t ClassOf(const Panel& panel) const {
-    return 63 - ScalarCountLeadingZero(2 * panel.Height() - 1);
+    const uint32_t doublings = 63 - ScalarCountLeadingZero(2 * panel.Height() - 1);
+    return 2 * doublings + (doublings < 2 ? 0 : (panel.Height() - 1) >> (doublings - 2) & 1);
   }
 
   // The cube works on 16 rows at a time. Counting a strip's rows both so and as they are keeps both totals even.
   __aicore__ inline uint32_t StripCost(const Panel& panel) const {
-    return panel.Height() + RoundUp(panel.Height(), kCubeSide);
+    return 2 * panel.Height() + RoundUp(panel.Height(), kCubeSide);
   }
 
   __aicore__ inline uint32_t Cost(const Panel& panel) const { return StripCost(panel) * strips_; }

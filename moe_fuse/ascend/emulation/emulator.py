@@ -31,6 +31,7 @@ class CoreCounts(NamedTuple):
     bytes_written: int
     multiply_adds: int
     padded_multiply_adds: int  # with each side of a tile rounded up to the cube's 16
+    bytes_read_past_l2: int
 
 
 class Launch(NamedTuple):

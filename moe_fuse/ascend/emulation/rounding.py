@@ -69,6 +69,7 @@ def run(model: onnx.ModelProto, inputs: Sequence[Any], data_folder: Path | None 
     options.log_severity_level = _FATAL_ONLY
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the session lives for one run
     if data_folder:
         locate_data(options, model, data_folder)
     feeds = {value.name: _widen(array) for value, array in zip(model.graph.input, inputs, strict=True)}

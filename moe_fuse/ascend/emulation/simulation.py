@@ -1,4 +1,4 @@
-"""Runs a whole lowered model without an NPU: our nodes on the emulator, the standard ones on onnxruntime."""
+"""Runs a whole lowered model without an NPU: our nodes on the emulator, all others on onnxruntime."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -82,6 +82,7 @@ class Simulation:
             if kind := self._types.get(name, onnx.TypeProto()).tensor_type.elem_type:
                 graph.output[-1].type.tensor_type.elem_type = kind
         part = helper.make_model(graph, ir_version=self._model.ir_version, opset_imports=self._model.opset_import)
+        part.functions.extend(walk.called_functions(self._model, graph))
         return list(map(self._as_declared, needed, rounding.run(part, list(feeds.values()))))
 
     def _value(self, name: str, values: Values) -> Any:
@@ -94,7 +95,7 @@ class Simulation:
 
 def _holds_our_nodes(node: NodeProto) -> bool:
     inner = (child for graph in walk.subgraphs(node) for child in walk.nodes(graph))
-    return any(each.domain == operators.DOMAIN for each in (node, *inner))
+    return any(each.domain == operators.DOMAIN and each.op_type in operators.KERNELS for each in (node, *inner))
 
 
 def _describe(name: str, value: Array | list[Array]) -> onnx.ValueInfoProto:

@@ -6,6 +6,8 @@ from collections.abc import Collection
 import onnx
 
 from moe_fuse.arrays import BFLOAT16, FLOAT16
+from moe_fuse.ascend.choices import Kernels
+from moe_fuse.ascend.lowering.built_in import lower_to_built_in
 from moe_fuse.ascend.lowering.draft import ATC_DOMAIN, Draft, name_nodes
 from moe_fuse.ascend.lowering.experts import lower_fused_nodes
 from moe_fuse.ascend.lowering.precision import narrow
@@ -21,13 +23,15 @@ IR_VERSION = 10  # the first with overloads; ATC does not read it
 _HALF_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
 
 
-def lower(fused: ModelFile, dtype: ChipType | None = None, allowed: Collection[str] = ()) -> Draft:
+def lower(
+    fused: ModelFile, dtype: ChipType | None = None, allowed: Collection[str] = (), kernels: Kernels = "own"
+) -> Draft:
     """What has no equivalent in the vocabulary stays, for the preflight to name."""
     draft = Draft(fused)
     rewrite(draft, allowed)
     if dtype is not None:
         narrow(draft, _HALF_TYPES[dtype])
-    lower_fused_nodes(draft)
+    (lower_fused_nodes if kernels == "own" else lower_to_built_in)(draft)
     edit.prune(draft.proto.graph)
     tie_constant_outputs(draft)
     name_nodes(draft.proto.graph)

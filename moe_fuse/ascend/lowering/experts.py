@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from onnx import FunctionProto, NodeProto, helper
 
-from moe_fuse.arrays import FLOAT32, DType, Shape
-from moe_fuse.ascend import operators
+from moe_fuse.arrays import FLOAT32, Array, DType, Shape
+from moe_fuse.ascend import operators, vendor
 from moe_fuse.ascend.lowering import narrow_weights
 from moe_fuse.ascend.lowering.draft import Constant, Draft
 from moe_fuse.ascend.lowering.vocabulary import OPSET
@@ -23,7 +23,6 @@ _Stored = tuple[operators.MoeFuseNarrowMatmul | None, list[str]]
 
 
 def lower_fused_nodes(draft: Draft) -> None:
-    functions: dict[str, FunctionProto] = {}
     stored: dict[tuple[object, ...], _Stored] = {}  # layers that share their experts still do
 
     def replace(node: NodeProto) -> list[NodeProto]:
@@ -37,20 +36,27 @@ def lower_fused_nodes(draft: Draft) -> None:
         if node.op_type == GroupedMatmul.__name__:
             key = (dtype, node.input[1], *node.input[6:])
             if key not in stored:
-                kernel, constants = _store(draft, node, dtype)
+                kernel, constants = _store(Matrices(draft, node), dtype)
                 stored[key] = kernel, [draft.add_constant(builder.name("weights"), each) for each in constants]
             narrow, (node.input[1], *scales) = stored[key]
             node.input[6:7] = scales
         operators.expand(builder, node, dtype, narrow)
         builder.nodes[-1].name = node.name
-        for added in builder.nodes:
-            function = _record(draft, added)
-            added.overload = function.overload
-            functions[function.overload] = function
         return builder.nodes
 
     for graph in walk.graphs(draft.proto.graph):
         edit.set_nodes(graph, [added for node in graph.node for added in replace(node)])
+    attach_bodies(draft)
+
+
+def attach_bodies(draft: Draft) -> None:
+    """So that a stock onnxruntime runs the model. ATC needs each node under its plain name, so they are overloads."""
+    functions: dict[str, FunctionProto] = {}
+    for node in walk.nodes(draft.proto.graph):
+        if node.domain == operators.DOMAIN:
+            function = _record(draft, node)
+            node.overload = function.overload
+            functions[function.overload] = function
     draft.proto.ClearField("functions")
     draft.proto.functions.extend(functions.values())
     draft.proto.opset_import.add(domain=operators.DOMAIN, version=operators.VERSION)
@@ -69,35 +75,45 @@ def _record(draft: Draft, node: NodeProto) -> FunctionProto:
     return function_of(op, dtypes, shapes)
 
 
-def _store(draft: Draft, node: NodeProto, dtype: DType) -> tuple[operators.MoeFuseNarrowMatmul | None, list[Constant]]:
-    """Integer weights keep their codes. Any others become [E,N,K] in the type of the rows."""
-    op = GroupedMatmul.from_node(node)
-    named = dict(zip(op.inputs, node.input, strict=False))
-    names = [named.get(role) for role in _PACKED_INPUTS]
-    if not all(name in draft.constants for name in names if name):
-        raise CheckError(f"the weights of node {node.name!r} are not constants; fuse the original model again")
-    stored = draft.constants[named["weights"]]
-    shape = (stored.shape[0], op.weight_rows, op.in_features)
+class Matrices:
+    """The experts of a GroupedMatmul, which are read one at a time."""
 
-    def packed() -> Iterator[storage.Packed]:
-        weights = stored.array()
-        extras = [draft.constants[name].array() if name else None for name in names[1:]]
-        for expert, own in enumerate(weights):
+    def __init__(self, draft: Draft, node: NodeProto) -> None:
+        self._draft, self.op, self.name = draft, GroupedMatmul.from_node(node), node.input[1]
+        named = dict(zip(self.op.inputs, node.input, strict=False))
+        names = [named.get(role) for role in _PACKED_INPUTS]
+        if not all(name in draft.constants for name in names if name):
+            raise CheckError(f"the weights of node {node.name!r} are not constants; fuse the original model again")
+        self._stored = draft.constants[self.name]
+        self.scales, self._zero_points = (draft.constants[name] if name else None for name in names[1:])
+        self.shape = (self._stored.shape[0], self.op.weight_rows, self.op.in_features)
+
+    def _packed(self) -> Iterator[storage.Packed]:
+        extras = [extra.array() if extra else None for extra in (self.scales, self._zero_points)]
+        for expert, own in enumerate(self._stored.array()):
             yield storage.Packed(own, *(None if extra is None else extra[expert] for extra in extras))
 
-    def quantised() -> Iterator[Quantised]:
-        return (matrix for each in packed() if isinstance(matrix := storage.read_back(op, each), Quantised))
+    def values(self) -> Iterator[Array]:
+        return (storage.unpack(self.op, each) for each in self._packed())
 
-    if op.bits and (narrow := narrow_weights.kernel_for(next(quantised()), draft.constants[named["scales"]].dtype)):
-        return narrow, narrow_weights.constants(narrow, shape, quantised)
-    if op.bits or stored.dtype.itemsize < dtype.itemsize:
-        kind = f"{op.bits} bits" if op.bits else stored.dtype.name
-        draft.notes.append(
-            f"Widened the experts' weights from {kind} to {dtype.name}, the type of their input; "
-            f"{'--dtype or ' * (dtype == FLOAT32)}--weights would keep them narrow."
-        )
-    plain = Constant(FLOAT32, shape, lambda: (storage.unpack(op, each) for each in packed()))
-    return None, [plain.astype(dtype, node.input[1])]
+    def quantised(self) -> Iterator[Quantised]:
+        return (matrix for each in self._packed() if isinstance(matrix := storage.read_back(self.op, each), Quantised))
+
+    def note_widening(self, dtype: DType) -> None:
+        if self.op.bits or self._stored.dtype.itemsize < dtype.itemsize:
+            kind = f"{self.op.bits} bits" if self.op.bits else self._stored.dtype.name
+            hint = " --dtype bf16 or fp16 would halve them." if dtype == FLOAT32 else ""
+            self._draft.notes.append(
+                f"Widened the experts' weights from {kind} to {dtype.name}, their input's type.{hint}"
+            )
+
+
+def _store(matrices: Matrices, dtype: DType) -> tuple[operators.MoeFuseNarrowMatmul | None, list[Constant]]:
+    """Integer weights keep their codes. Any others become [E,N,K] in the type of the rows."""
+    if matrices.scales and (narrow := narrow_weights.kernel_for(next(matrices.quantised()), matrices.scales.dtype)):
+        return narrow, narrow_weights.constants(narrow, matrices.shape, matrices.quantised)
+    matrices.note_widening(dtype)
+    return None, [Constant(FLOAT32, matrices.shape, matrices.values).astype(dtype, matrices.name)]
 
 
 def function_of(op: operators.Kernel, dtypes: Sequence[DType], shapes: Sequence[Shape]) -> FunctionProto:
@@ -106,6 +122,8 @@ def function_of(op: operators.Kernel, dtypes: Sequence[DType], shapes: Sequence[
 
     def generate(body: Builder) -> list[str]:
         match op:
+            case vendor.BuiltIn():
+                return op.body(body, dtypes[0], list(shapes))
             case operators.MoeFuseRouter():
                 return routing.router(body, op, types)
             case operators.MoeFuseDispatch():

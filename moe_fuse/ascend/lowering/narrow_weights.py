@@ -4,13 +4,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-from onnx import NodeProto
 
 from moe_fuse.arrays import BFLOAT16, FLOAT32, Array, DType, Shape
+from moe_fuse.ascend.bodies import product_with
 from moe_fuse.ascend.lowering.draft import Constant
 from moe_fuse.ascend.operators import MoeFuseNarrowMatmul
-from moe_fuse.graph import edit, walk
-from moe_fuse.operators.bodies import experts
 from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import GroupedMatmul
 from moe_fuse.quantisation.formats import Quantised
@@ -62,22 +60,10 @@ def _planes(op: MoeFuseNarrowMatmul, matrix: Quantised, padded: int) -> Array:
 
 
 def body(builder: Builder, op: MoeFuseNarrowMatmul, types: dict[str, DType], shapes: Sequence[Shape]) -> list[str]:
-    """That of the plain product, in which an expert's matrix is widened instead of being looked up."""
     _, rows, row_bytes = shapes[1]
+    inputs = {"x": op.output_type} | ({"bias": FLOAT32} if "bias" in types else {})
     plain = GroupedMatmul(row_bytes * 8 // op.bits, rows)
-    inputs = {"x": op.output_type, "weights": FLOAT32} | ({"bias": FLOAT32} if "bias" in types else {})
-    results = experts.grouped_matmul(builder, plain, inputs)
-
-    def replaced(node: NodeProto) -> list[NodeProto]:
-        if node.input[:1] != ["weights"]:
-            return [node]
-        step = Builder(builder.opset, "widen_")
-        step.node("Identity", [_widened(step, op, node.input[1], rows)], node.output)
-        return step.nodes
-
-    for loop in (graph for node in builder.nodes for graph in walk.subgraphs(node)):
-        edit.set_nodes(loop, [new for node in loop.node for new in replaced(node)])
-    return results
+    return product_with(builder, plain, inputs, lambda step, expert: _widened(step, op, expert, rows))
 
 
 def _widened(step: Builder, op: MoeFuseNarrowMatmul, expert: str, rows: int) -> str:

@@ -1,6 +1,6 @@
 """Rewrites a model's standard nodes into the vocabulary, in one pass from the inputs to the outputs."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import onnx
@@ -11,10 +11,11 @@ from moe_fuse.ascend.lowering.draft import Constant, Draft, with_constants_lifte
 from moe_fuse.ascend.lowering.inference import Inference
 from moe_fuse.ascend.lowering.precision import through_float32
 from moe_fuse.ascend.lowering.rules import RULES, UNREAD
-from moe_fuse.ascend.lowering.site import NoEquivalentError, Site
+from moe_fuse.ascend.lowering.site import NoEquivalentError, Rule, Site
 from moe_fuse.ascend.lowering.vocabulary import OPSET, VOCABULARY
 from moe_fuse.errors import CheckError
 from moe_fuse.graph import edit, facts, names, walk
+from moe_fuse.operators.definitions import DOMAIN
 
 _OLDEST_OPSET = 11
 _FUNCTIONS_OPSET = 18  # from which most activations are defined as functions
@@ -28,7 +29,7 @@ def rewrite(draft: Draft, allowed: Collection[str] = ()) -> None:
         raise CheckError(f"the model has opset {opset}, and ATC needs {_OLDEST_OPSET} or later; export it again")
     before = {node.op_type for node in walk.nodes(draft.proto.graph)}
     edit.prune(draft.proto.graph)
-    rewriting = _Rewriting(draft, allowed)
+    rewriting = _Rewriting(draft, allowed, RULES)
     rewriting.rewrite_graph(draft.proto.graph, opset)
     edit.prune(draft.proto.graph)
     edit.remove_where(draft.proto.opset_import, lambda entry: not entry.domain)
@@ -37,17 +38,27 @@ def rewrite(draft: Draft, allowed: Collection[str] = ()) -> None:
         draft.notes.append(f"Rewrote {', '.join(sorted(replaced))} in forms that every supported CANN reads.")
 
 
+def rewrite_fused(draft: Draft, rules: Mapping[str, Rule]) -> None:
+    """In a model that is otherwise in the vocabulary, applies rules to the `moe_fuse` nodes, by their operator."""
+    rewriting = _Rewriting(draft, (), RULES | {(DOMAIN, kind): rule for kind, rule in rules.items()})
+    for graph in walk.graphs(draft.proto.graph):
+        lowered = (rewriting.lower(graph, node, OPSET) if node.domain == DOMAIN else [node] for node in graph.node)
+        edit.set_nodes(graph, [final for nodes in lowered for final in nodes])
+    edit.prune(draft.proto.graph)
+
+
 class _Rewriting:
-    def __init__(self, draft: Draft, allowed: Collection[str]) -> None:
+    def __init__(self, draft: Draft, allowed: Collection[str], rules: Mapping[tuple[str, str], Rule]) -> None:
+        self._rules = rules
         self._draft, self._allowed, self._known = draft, allowed, Inference(draft)
         self._used = {name for node in draft.proto.graph.node for name in walk.reads(node)}
         self._used |= {value.name for value in draft.proto.graph.output}
         self.replaced: set[str] = set()  # the operators that gave way to others
 
     def rewrite_graph(self, graph: GraphProto, opset: int) -> None:
-        edit.set_nodes(graph, [final for node in graph.node for final in self._lower(graph, node, opset)])
+        edit.set_nodes(graph, [final for node in graph.node for final in self.lower(graph, node, opset)])
 
-    def _lower(self, graph: GraphProto, node: NodeProto, opset: int) -> Iterator[NodeProto]:
+    def lower(self, graph: GraphProto, node: NodeProto, opset: int) -> Iterator[NodeProto]:
         while node.input and not node.input[-1]:
             node.input.pop()
         for subgraph in walk.subgraphs(node):
@@ -68,13 +79,13 @@ class _Rewriting:
             self.replaced.add(node.op_type)
         for added in site.nodes:
             is_final = (added.domain, added.op_type) == (node.domain, node.op_type)
-            yield from (self._keep if is_final else self._lower)(graph, added, site.opset)
+            yield from (self._keep if is_final else self.lower)(graph, added, site.opset)
 
     def _apply_rule(self, site: Site) -> list[str] | None:
         node = site.original
         if not node.domain and node.op_type in UNREAD and node.op_type in self._allowed:
             return None
-        if rule := RULES.get((node.domain, node.op_type)):
+        if rule := self._rules.get((node.domain, node.op_type)):
             return rule(site)
         return None if node.domain or node.op_type in VOCABULARY else _expand_function(site)
 
@@ -90,6 +101,8 @@ class _Rewriting:
                 raise NoEquivalentError(f"its output {name!r} is used")
             if result in made and result not in renamed:
                 renamed[result] = name
+                if result in self._draft.types:
+                    self._draft.types[name] = self._draft.types[result]
             else:
                 site.node("Identity", [result], [name])
             if self._known.is_natural(result):

@@ -27,7 +27,7 @@ class Site(Builder):
 
     def __init__(self, draft: Draft, known: Inference, graph: GraphProto, node: NodeProto, opset: int) -> None:
         super().__init__(OPSET, draft.prefix_for(node))
-        self.draft, self.known, self._graph = draft, known, graph
+        self.draft, self.known, self.graph = draft, known, graph
         self.original, self.kind, self.original_opset = node, node.op_type, opset
         self.attributes: dict[str, Any] = facts.attributes_of(node)
 
@@ -38,7 +38,7 @@ class Site(Builder):
         return self.add_constant(Constant.of(array))
 
     def add_constant(self, constant: Constant) -> str:
-        return self.draft.add_constant(self.name("constant"), constant, self._graph)
+        return self.draft.add_constant(self.name("constant"), constant, self.graph)
 
     def input(self, position: int) -> str:
         return self.original.input[position] if position < len(self.original.input) else ""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from onnx import NodeProto, helper
 
-from moe_fuse.ascend import operators
+from moe_fuse.ascend import operators, vendor
 from moe_fuse.ascend.lowering.draft import Constant, Draft
 from moe_fuse.ascend.lowering.inference import Inference
 from moe_fuse.graph import facts
@@ -44,6 +44,8 @@ def _kernel_shapes(node: NodeProto, types: facts.Types) -> list[_Shape]:
         return [[None if tokens is None or k is None else tokens * k], [tokens, k], [experts + 1]]
 
     match op:
+        case vendor.BuiltIn():
+            return op.output_shapes([facts.shape_of(types, name) or [None, None] for name in node.input])
         case operators.MoeFuseRouter():
             return [[first[0], op.k], [first[0], op.k], *plan(first[0], op.k, op.experts)]
         case operators.MoeFuseDispatch():

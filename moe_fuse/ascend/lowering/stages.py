@@ -17,12 +17,6 @@ from moe_fuse.graph import edit, facts, walk
 _MEASURES = ("Shape", "Size")
 
 
-def _offsets_of(node: onnx.NodeProto) -> str | None:
-    """The products of one block share them."""
-    inputs = operators.KERNELS[node.op_type].inputs if node.domain == operators.DOMAIN else ()
-    return node.input[inputs.index("offsets")] if "offsets" in inputs else None
-
-
 class Layers:
     """A layer ends after a block's experts, at the first point where the fewest values are still to be read.
 
@@ -57,7 +51,7 @@ class Layers:
     def _hoist_side_branches(self) -> None:
         """What only leads to an output, as a layer's new cache does, follows its inputs at once."""
         nodes, end = self._nodes, len(self._nodes)
-        last = max((position for position, node in enumerate(nodes) if _offsets_of(node)), default=0)
+        last = max((position for position, node in enumerate(nodes) if operators.plan_of(node)), default=0)
         wanted, place, made = set(nodes[last].output), {}, dict[str, int]()
         for position in reversed(range(last + 1)):
             if wanted.intersection(nodes[position].output):
@@ -79,7 +73,7 @@ class Layers:
             waiting[made + 1 : self._last_read.get(name, made) + 1] += 1 if has_rank else np.inf
         blocks: dict[str, list[int]] = {}
         for position, node in enumerate(self._nodes):
-            if offsets := _offsets_of(node):
+            if offsets := operators.plan_of(node):
                 blocks.setdefault(offsets, []).append(position)
         gaps = [range(one[-1] + 1, other[0] + 1) for one, other in itertools.pairwise(blocks.values())]
         ends = (min(gap, key=waiting.item) for gap in gaps if gap)

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from moe_fuse.ascend import operators
+from moe_fuse.ascend.choices import Kernels
 from moe_fuse.ascend.lowering.draft import Constant
 from moe_fuse.files import tensors
 from moe_fuse.report import Progress
@@ -26,7 +27,7 @@ SUMMARY = "conversion.json"
 OFFLINE_MODELS = ("model.om", "model_linux_aarch64.om", "model_linux_x86_64.om")
 HOST = Path(__file__).parent / "host"
 _SOURCES = Path(__file__).parents[2] / "ascend_sources"
-_OVERLAY = ("op_host", "op_kernel", "framework")
+_PARTS = {"own": ("op_host", "op_kernel", "framework/onnx_plugin"), "cann": ("framework",)}
 
 
 def write_model(
@@ -54,16 +55,17 @@ def write_model(
     return folder / MODEL
 
 
-def write_package(folder: Path, soc: str, atc_flags: Mapping[str, Sequence[str]]) -> None:
+def write_package(folder: Path, soc: str, atc_flags: Mapping[str, Sequence[str]], kernels: Kernels = "own") -> None:
     """`atc_flags` are by stage. `ops/` is laid over a project that msopgen makes, whose build files vary by release."""
-    for name in _OVERLAY:
+    for name in _PARTS[kernels]:
         shutil.copytree(_SOURCES / name, folder / OPERATORS / name, copy_function=shutil.copyfile)
-    (folder / OPERATORS / "operators.json").write_text(json.dumps(operators.msopgen_description(), indent=2))
+    if kernels == "own":
+        (folder / OPERATORS / "operators.json").write_text(json.dumps(operators.msopgen_description(), indent=2))
     for name in (RUNNER, SELFTEST):
         shutil.copyfile(HOST / name, folder / name)
     settings = {
         "SOC": shlex.quote(soc),
-        "OPERATORS": shlex.join(operators.KERNELS),
+        "OPERATORS": shlex.join(operators.KERNELS if kernels == "own" else ()),
         "STAGES": shlex.join(atc_flags),
         "ATC_RUNS": "\n  ".join(
             " \\\n    ".join([f"run_atc {stage}", *map(shlex.quote, flags), '"$@"'])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moe_fuse.arrays import FLOAT32, Array, DType, Shape
-from moe_fuse.ascend import operators
+from moe_fuse.ascend import operators, vendor
 
 _SIZES = (3, 4, 5, 2, 2, 2, 2, 2)
 _TOKENS, _EXPERTS, _CHOICES, _DEPTH, _WIDTH = 37, 5, 2, 72, 48  # off the cube's multiples of 16
@@ -151,8 +151,17 @@ def kernel_inputs(op: operators.Kernel, dtypes: list[DType]) -> Inputs:
                 _OFFSETS,
                 Fixed(normal(4, _EXPERTS, _WIDTH)),
             ]
-        case operators.MoeFuseActivation():
-            inputs = [4 * normal(0, _TOKENS, _WIDTH)]
+        case vendor.MoeFuseCannGating():
+            inputs = [normal(0, _TOKENS, op.experts)]
+        case vendor.MoeFuseCannRouting():
+            inputs = [normal(0, _TOKENS, _DEPTH), random.integers(op.experts, size=(_TOKENS, _CHOICES)).astype(_INT32)]
+        case vendor.MoeFuseCannGroupedMatmul():
+            weights, bias = normal(1, _EXPERTS, _DEPTH, _WIDTH), normal(3, _EXPERTS, _WIDTH)
+            inputs = [normal(0, _TOKENS, _DEPTH), Fixed(weights), _OFFSETS[1:].astype(np.int64), Fixed(bias)]
+        case vendor.MoeFuseCannCombine():
+            inputs = [normal(0, _TOKENS * _CHOICES, _WIDTH), order(_CHOICES), normal(2, _TOKENS, _CHOICES)]
+        case operators.MoeFuseActivation() | vendor.MoeFuseCannSwiGlu():
+            inputs = [(4 * normal(0, _TOKENS, _WIDTH)).astype(dtypes[0])]
         case _:
             inverse = order(_CHOICES).reshape(_TOKENS, _CHOICES)
             inputs = [normal(0, _TOKENS * _CHOICES, _WIDTH), inverse, normal(2, _TOKENS, _CHOICES)]

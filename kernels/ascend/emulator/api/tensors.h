@@ -61,9 +61,13 @@ class LocalTensor {
   size_t address_ = 0;
 };
 
+enum class CacheMode { CACHE_MODE_DISABLE, CACHE_MODE_NORMAL };
+
 template <typename T>
 class GlobalTensor {
  public:
+  void SetL2CacheHint(CacheMode mode) { past_l2_ = mode == CacheMode::CACHE_MODE_DISABLE; }
+
   void SetGlobalBuffer(T* address) {
     region_ = emulator::ThisCore().launch.Find(address);
     offset_ = region_ == nullptr ? 0 : reinterpret_cast<uint8_t*>(address) - region_->data();
@@ -86,6 +90,7 @@ class GlobalTensor {
   }
 
   const T* Read(size_t count) const {
+    emulator::ThisCore().counts.bytes_read_past_l2 += past_l2_ * count * sizeof(T);
     return reinterpret_cast<const T*>(region().Read(emulator::ThisCore(), offset_, count * sizeof(T)));
   }
 
@@ -101,6 +106,7 @@ class GlobalTensor {
 
   emulator::Region* region_ = nullptr;
   size_t offset_ = 0;
+  bool past_l2_ = false;
 };
 
 }  // namespace AscendC

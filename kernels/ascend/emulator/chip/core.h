@@ -17,6 +17,8 @@ struct Chip {
   uint32_t vector_cores;
 
   static constexpr size_t kUbBytes = 192 * 1024;
+  static constexpr size_t kL1Bytes = 512 * 1024;
+  static constexpr size_t kL0OperandBytes = 64 * 1024;  // Each of L0A and L0B.
   static constexpr size_t kL0cBytes = 128 * 1024;
   static constexpr size_t kBiasTableBytes = 1024;
   static constexpr size_t kSystemWorkspaceBytes = 16 * 1024 * 1024;
@@ -27,6 +29,7 @@ struct Counts {
   uint64_t bytes_written;
   uint64_t multiply_adds;
   uint64_t padded_multiply_adds;  // With each side rounded up to the cube's 16.
+  uint64_t bytes_read_past_l2;
 };
 
 class Launch;

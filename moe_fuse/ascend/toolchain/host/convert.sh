@@ -10,7 +10,7 @@ set -euo pipefail
 shopt -s nullglob
 
 soc=@SOC@
-operators=(@OPERATORS@)
+operators=(@OPERATORS@) # none with --kernels cann
 stages=(@STAGES@) # the folders that hold a model
 convert_stages() {
   @ATC_RUNS@
@@ -60,7 +60,7 @@ uninstall_operators() {
 require_cann() {
   local remedy="source CANN's set_env.sh, or copy $PWD to a host with CANN, and run convert.sh in it"
   [[ -d ${ASCEND_HOME_PATH:-} ]] || fail 2 "CANN was not found: ASCEND_HOME_PATH names no folder; $remedy"
-  for tool in atc msopgen; do
+  for tool in atc ${operators[0]+msopgen}; do
     command -v "$tool" >/dev/null || fail 2 "CANN was not found: $tool is not on PATH; $remedy"
   done
 }
@@ -79,7 +79,20 @@ build_operators() {
   cp -r ops "$scratch/ops"
   chmod -R go-w "$scratch"
   cd "$scratch"
+  if [[ ${operators[0]+set} ]]; then build_package; else build_plugin; fi
+  install_operators
+}
 
+# CANN's own operators need no device compiler.
+build_plugin() {
+  local folder=opp/vendors/moe_fuse/framework/onnx
+  mkdir -p "$folder"
+  build_step "the plugin did not build: check that g++ is installed, and report a compiler error with the CANN version" \
+    g++ -std=c++11 -O2 -shared -fPIC -D_GLIBCXX_USE_CXX11_ABI=0 -isystem "$ASCEND_HOME_PATH/include" \
+    ops/framework/cann_plugin/*.cc -L"$ASCEND_HOME_PATH/lib64" -lregister -lgraph -o "$folder/libcust_onnx_parsers.so"
+}
+
+build_package() {
   local mode=0 # 0 makes the project, 1 adds to it
   for operator in "${operators[@]}"; do
     build_step "msopgen could not generate $operator: check that CANN is 8.1 or later and its Python packages import" \
@@ -99,7 +112,9 @@ build_operators() {
   local installers=(build_out/custom_opp_*.run)
   ((${#installers[@]})) || fail 1 "the build made no operator package: $advice; the log is $here/build.log"
   build_step "the operator package did not install" bash "${installers[0]}" --install-path="$scratch/opp"
+}
 
+install_operators() {
   cd "$here"
   chmod -R u+w "$scratch/opp"
   # The installer's own file names the temporary folder.

@@ -15,6 +15,7 @@ import importlib
 import json
 import os
 import sys
+import time
 from pathlib import Path
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
@@ -164,6 +165,7 @@ class Model:
         self._inputs = [self._about("get_input_name_by_index", index) for index in range(self._about("get_num_inputs"))]
         self._output_sizes = [self._about("get_output_size_by_index", i) for i in range(self._about("get_num_outputs"))]
         self._kept: dict[int, tuple[int, list[Tensor]]] = {}  # by input: its output, and their two buffers
+        self.seconds = 0.0  # of the last execution, without the copies
         self._listed = _GEAR_INPUT in self._inputs
         self._ranged = not self._listed and (ranged or not all(self._output_sizes))
 
@@ -189,7 +191,9 @@ class Model:
             ]
             given, results = self._dataset(inputs, held), self._dataset(outputs, held)
             self._declare_shapes(given, inputs, held)
+            start = time.perf_counter()
             self._acl.call("mdl.execute", self._id, given, results)
+            self.seconds = time.perf_counter() - start
             for _, buffers in self._kept.values():
                 buffers.reverse()
             return [
@@ -287,6 +291,10 @@ class Pipeline:
             results = model.run(values, output_bytes)
             values.update(zip(outputs, results))
         return [values[name] for name in self.conversion["outputs"]] if self._stages[1:] else results
+
+    @property
+    def seconds(self) -> float:
+        return sum(model.seconds for model, _ in self._stages)
 
     def extend(self, ids: Sequence[int], past: int) -> Array:
         """For a language model: the logits after `ids`. `past` is 0 to start again, or the number of tokens so far."""

@@ -32,6 +32,7 @@ FOLDER = Path(__file__).absolute().parent
 DATA = FOLDER / "selftest"
 _HEADING = "moe-fuse self-test report"
 _LOG_LINES = 30
+_TIMED_RUNS = 20
 _PARALLEL_CONVERSIONS = 4
 _SPARE_BYTES = 16 << 20  # in an output of unbounded size, which may be one that passes between stages
 _SMALLEST_ROW = 0.1  # a row that nearly cancels is measured against this share of the median row
@@ -131,11 +132,23 @@ def run_case(case: dict[str, Any], model: npu.Model | npu.Pipeline) -> tuple[boo
     return judge(case, model.run(feeds, output_bytes=16 * largest + _SPARE_BYTES))
 
 
-def test_model(acl: npu.Acl, number: int, cases: list[dict[str, Any]], report: Report) -> bool:
+def time_case(case: dict[str, Any], model: npu.Pipeline) -> str:
+    times = []
+    for _ in range(_TIMED_RUNS):
+        run_case(case, model)
+        times.append(1000 * model.seconds)
+    return f"{np.median(times):.3f} ms a run, at best {min(times):.3f}, of {_TIMED_RUNS}"
+
+
+def test_model(acl: npu.Acl, number: int, cases: list[dict[str, Any]], report: Report, timed: bool = False) -> bool:
     try:
         with contextlib.ExitStack() as held:
             model = npu.Pipeline(acl, FOLDER, held, number)
             verdicts = [(case["title"], *run_case(case, model)) for case in cases]
+            if timed and all(passed for _, passed, _ in verdicts):  # no time is shown for a wrong answer
+                verdicts = [
+                    (*verdict[:2], f"{verdict[2]}; {time_case(case, model)}") for case, verdict in zip(cases, verdicts)
+                ]
     except npu.NoDeviceError:
         raise
     except npu.NpuError as error:
@@ -187,9 +200,9 @@ def test(acl: npu.Acl, options: argparse.Namespace) -> bool:
     plan, conversion = json.loads((DATA / "plan.json").read_bytes()), npu.read_conversion(FOLDER)
     report = Report()
     describe_host(report, plan, conversion)
-    matches = test_model(acl, options.device, plan["model"], report)
+    matches = test_model(acl, options.device, plan["model"], report, options.time)
     if matches and not plan["model"]:
-        report.say("The model loads. No answers were stored for it, so only its parts can be compared.")
+        report.say("The model loads. No inputs were stored for it, so only its parts can run.")
     failed = []
     if options.all or not (matches and plan["model"]):
         failed = test_parts(acl, options.device, plan, report)
@@ -205,6 +218,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", type=int, default=0, help="the NPU of the first stage (default: 0)")
     parser.add_argument("--all", action="store_true", help="run the tiny models even if the model is right")
+    parser.add_argument("--time", action="store_true", help="also time the model, without copies to and from the NPU")
     parser.add_argument("--if-device", action="store_true", help="succeed if there is no NPU")
     options = parser.parse_args(arguments)
     try:

@@ -40,6 +40,9 @@ enum class CubeFormat { ND };
 struct MatmulConfig {};
 inline constexpr MatmulConfig CFG_MDL;
 
+// The last is `enUnitFlag`. None of them changes a result.
+constexpr MatmulConfig GetMDLConfig(bool, bool, uint32_t, bool, bool, bool, bool) { return {}; }
+
 template <TPosition position, CubeFormat format, typename Element, bool transposed = false>
 struct MatmulType {
   static_assert(position == TPosition::GM);
@@ -64,6 +67,7 @@ class MatmulImpl {
     emulator::RequireType(emulator::kOneOf<In, half, bfloat16_t, float> && emulator::kOneOf<Out, In, float>);
     emulator::Require(tiling->operand == emulator::kCubeType<In> && tiling->result == emulator::kCubeType<Out>,
                       "the cube's tiling is for other types");
+    RequireBuffersFit(*tiling);
     tiling_ = tiling;
   }
 
@@ -116,6 +120,18 @@ class MatmulImpl {
   void End() { tiling_ = nullptr; }
 
  private:
+  static void RequireBuffersFit(const optiling::TCubeTiling& tiling) {
+    using emulator::Chip;
+    using emulator::Require;
+    const size_t a = tiling.baseM * tiling.baseK * sizeof(In), b = tiling.baseN * tiling.baseK * sizeof(In);
+    const size_t bias = tiling.isBias * tiling.baseN * sizeof(float);
+    Require(2 * std::max(a, b) <= Chip::kL0OperandBytes, "two tiles of an operand do not fit L0");
+    Require(a * tiling.depthA1 + b * tiling.depthB1 + bias <= Chip::kL1Bytes, "the operands' buffers do not fit L1");
+    Require(tiling.stepKa > 0 && tiling.stepKb > 0 &&
+                std::max(tiling.stepKa, tiling.stepKb) % std::min(tiling.stepKa, tiling.stepKb) == 0,
+            "one operand's step along K is no multiple of the other's");
+  }
+
   void RequireShapeFits() const {
     using emulator::Require;
     Require(tiling_ != nullptr, "the Matmul object is not initialised");

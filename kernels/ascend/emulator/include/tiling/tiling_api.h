@@ -24,6 +24,14 @@ namespace optiling {
 struct TCubeTiling {
   int32_t singleCoreM, singleCoreN, singleCoreK, baseM, baseN, isBias;
   matmul_tiling::DataType operand, result;  // The emulator's own, in place of the buffer sizes that follow from them.
+  int32_t baseK = 16, stepM = 1, stepN = 1, stepKa = 1, stepKb = 1, depthA1 = 1, depthB1 = 1;
+
+  void set_stepM(int32_t value) { stepM = value; }
+  void set_stepN(int32_t value) { stepN = value; }
+  void set_stepKa(int32_t value) { stepKa = value; }
+  void set_stepKb(int32_t value) { stepKb = value; }
+  void set_depthA1(int32_t value) { depthA1 = value; }
+  void set_depthB1(int32_t value) { depthB1 = value; }
 };
 
 }  // namespace optiling
@@ -54,7 +62,8 @@ class MatmulApiTiling {
     tiling_.singleCoreK = depth;
   }
 
-  void SetFixSplit(int32_t rows, int32_t columns) {
+  void SetFixSplit(int32_t rows, int32_t columns, int32_t depth) {
+    tiling_.baseK = depth;
     tiling_.baseM = rows;
     tiling_.baseN = columns;
   }
@@ -64,7 +73,8 @@ class MatmulApiTiling {
     const bool fits = tiling_.baseM * row_bytes <= emulator::Chip::kL0cBytes &&
                       (!tiling_.isBias || row_bytes <= emulator::Chip::kBiasTableBytes);
     tiling = tiling_;
-    return valid_ && fits && Splits(tiling_.baseM, tiling_.singleCoreM) && Splits(tiling_.baseN, tiling_.singleCoreN)
+    return valid_ && Splits(tiling_.baseK, tiling_.singleCoreK) && fits && Splits(tiling_.baseM, tiling_.singleCoreM) &&
+                   Splits(tiling_.baseN, tiling_.singleCoreN)
                ? 0
                : -1;
   }

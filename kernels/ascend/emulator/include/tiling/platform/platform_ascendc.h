@@ -5,7 +5,7 @@
 
 namespace platform_ascendc {
 
-enum class CoreMemType { L0_C, UB };
+enum class CoreMemType { L0_A, L0_B, L0_C, L1, UB };
 
 class PlatformAscendC {
  public:
@@ -16,7 +16,10 @@ class PlatformAscendC {
   uint32_t GetLibApiWorkSpaceSize() const { return emulator::Chip::kSystemWorkspaceBytes; }
 
   void GetCoreMemSize(CoreMemType buffer, uint64_t& bytes) const {
-    bytes = buffer == CoreMemType::UB ? emulator::Chip::kUbBytes : emulator::Chip::kL0cBytes;
+    using emulator::Chip;
+    constexpr uint64_t kBytes[] = {Chip::kL0OperandBytes, Chip::kL0OperandBytes, Chip::kL0cBytes, Chip::kL1Bytes,
+                                   Chip::kUbBytes};
+    bytes = kBytes[static_cast<int>(buffer)];
   }
 
  private:
