@@ -50,15 +50,15 @@ def _role(slot: Input, is_alone: bool) -> _Role:
 class InputMaker:
     """Axes are sized by their place, since exporters name the same axis differently from one input to the next."""
 
-    def __init__(self, model: onnx.ModelProto, width: int = 1) -> None:
-        """`width` is the hidden size, for activations whose last axis is not declared."""
+    def __init__(self, model: onnx.ModelProto, width: int = 1, choices: int = _FALLBACK_IDS) -> None:
+        """`width` is the hidden size, where it is not declared. `choices` bounds the ids that index no table."""
         self._inputs = required_inputs(model.graph)
         self._width = width
         self._roles = {slot.name: _role(slot, len(self._inputs) == 1) for slot in self._inputs}
         self._buffers = attention.cache_buffers(model.graph)
         self._limits = lookups.id_limits(model.graph)
         logits = (value.type.tensor_type.shape.dim for value in model.graph.output if value.name == "logits")
-        self._vocabulary = next((axes[-1].dim_value for axes in logits if axes), 0) or _FALLBACK_IDS
+        self._vocabulary = next((axes[-1].dim_value for axes in logits if axes), 0) or choices
         carriers = (
             slot
             for slot in self._inputs

@@ -71,7 +71,8 @@ class Recording:
             self.taps[position] = dataclasses.replace(tap, original_ids=plans.get(tap.output, tap.original_ids))
         if not on_cpu:
             self.taps = {at: dataclasses.replace(tap, entries=(), gate=None) for at, tap in self.taps.items()}
-        self.maker = InputMaker(original.proto, _hidden_size(fused.proto) if fused else 1)
+        given_ids = [tap.experts for tap in self.taps.values() if not (tap.router or tap.gate)]
+        self.maker = InputMaker(original.proto, _hidden_size(fused.proto) if fused else 1, min(given_ids, default=2))
         self.last_positions = attention.last_positions(graph)
         self.batches: list[Batch] = []
         self.trial_batches: list[Batch] = []

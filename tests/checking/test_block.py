@@ -8,6 +8,7 @@ from onnx import TensorProto, numpy_helper
 
 from moe_fuse.arrays import FLOAT32
 from moe_fuse.checking import block
+from moe_fuse.checking.gathered import Gathered
 from moe_fuse.checking.subject import Candidate, Cut, Slot, Veto
 from moe_fuse.operators import bodies
 from moe_fuse.operators.builder import Builder
@@ -124,5 +125,6 @@ def test_a_lossy_candidate_is_measured_after_its_exact_twin(opened):
         subject.check(subject.with_expert_scaled(7, 1.001), lossy=subject.weights)
 
 
-def test_a_static_export_that_would_gather_17_gigabytes_is_checked(opened):
-    assert Block(opened, fixed=8192, experts=4, width=512).check().error < 1e-5
+def test_a_static_export_that_would_gather_4_gigabytes_is_checked(opened, monkeypatch):
+    monkeypatch.setattr(Gathered, "whole", None)
+    assert Block(opened, fixed=2048, experts=4, width=512).check().error < 1e-5

@@ -3,17 +3,27 @@
 import json
 
 import numpy as np
+import pytest
 
 import moe_fuse
 from tests.compare.samples import editing, editing_weight, fuse
-from tests.corpus import for_exports
+from tests.corpus import EXPORTS
 
 
 def is_fusable(export):
     return export.expect == "fuse" or export.form == "contrib" or export.name.startswith("phimoe")
 
 
-@for_exports(is_fusable)
+# One of each form and type on every change, and the others for a release.
+_USUAL = {(export.form, export.dtype): export for export in EXPORTS.values() if is_fusable(export)}.values()
+_EXPORTS = [
+    pytest.param(export, id=export.name, marks=[] if export in _USUAL else [pytest.mark.release])
+    for export in EXPORTS.values()
+    if is_fusable(export)
+]
+
+
+@pytest.mark.parametrize("export", _EXPORTS)
 def test_a_sound_fusion_passes_and_five_percent_in_one_expert_fails(export, tmp_path):
     pair = fuse(export.path, tmp_path, portable=True)
     for inputs, backend in ((None, "cpu"), (export.inputs_path, "portable")):

@@ -108,16 +108,17 @@ def spoil(path, block, expert, factor):
             values[expert] *= factor
 
 
-@pytest.mark.parametrize("factor", [0, -1])
-def test_a_residual_and_seven_other_choices_do_not_hide_a_lossy_expert(factor, tmp_path):
+def test_a_residual_and_seven_other_choices_do_not_hide_a_lossy_expert(tmp_path):
     net = Net(experts=16, width=64, hidden=64)
     mix, ids = net.top_k(net.Sigmoid(net.logits), 8)
     result = net.loop(net.normalised(mix), ids, start=net.Mul(net.x, 30.0))
     pair = fuse(saved(net, result, tmp_path / "model.onnx"), tmp_path, weights="int4")
     assert moe_fuse.diff(*pair)["passed"]
-    spoil(pair.fused, 0, 11, factor)
-    measured = moe_fuse.diff(*pair)["blocks"][0]["measured"]
-    assert (measured["passed"], measured["suspect_expert"]) == (False, 11)
+    feed = net.feed(64)
+    for factor in (-1, 0):
+        spoil(pair.fused, 0, 11, factor)
+        measured = moe_fuse.diff(*pair, inputs=feed)["blocks"][0]["measured"]
+        assert (measured["passed"], measured["suspect_expert"]) == (False, 11)
 
 
 def test_a_fault_before_a_block_is_not_laid_on_it(tmp_path):
@@ -159,3 +160,14 @@ def test_a_batch_that_would_gather_too_much_runs_node_by_node(plain, monkeypatch
     monkeypatch.setattr(recording.Stepwise, "run", lambda *arguments: runs.append(1) or run(*arguments))
     assert moe_fuse.diff(*plain, tokens=2)["passed"]
     assert len(runs) == 2
+
+
+def test_a_contrib_expert_is_named_by_the_originals_number(tmp_path):
+    def model(name, factor):
+        net = Net(hidden=16)
+        up, down = net.random(8, 16, 16), net.random(8, 16, 16)
+        down[2] *= factor
+        return saved(net, net.MoE(net.x, net.logits, up, "", down, k=2, domain="com.microsoft"), tmp_path / name)
+
+    result = moe_fuse.diff(model("model.onnx", 1), fuse(model("changed.onnx", 2), tmp_path).fused, tokens=128)
+    assert result["blocks"][0]["measured"]["suspect_expert"] == 2
