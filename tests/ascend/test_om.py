@@ -23,6 +23,7 @@ def compare(command, calls, fused_block, tmp_path, request):
     return run
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     "options", [["--input-shape", "x:1,-1,32", "--dynamic-dims", "5;64"], ["--input-shape", "x:3,20~64,32"]]
 )

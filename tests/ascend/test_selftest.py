@@ -104,6 +104,7 @@ def test_without_answers_the_parts_are_tested_and_the_users_report_stays(convert
     assert [on_npu(output / "selftest.py", *flags).status for flags in ([], ["--if-device"])] == [2, 0]
 
 
+@pytest.mark.release
 def test_the_command_runs_it_when_there_is_a_device(command, npu, fused_block, tmp_path, monkeypatch):
     monkeypatch.setenv("NPU_BREAKS", "MoeFuseCombine")
     outcome = command("ascend", fused_block, "-o", tmp_path, "--soc", SOC)
