@@ -193,7 +193,8 @@ class Mapped(Lazy):
     operands: tuple[Lazy, ...]
 
     def read(self) -> Array:
-        return np.asarray(self.function(*(operand.read() for operand in self.operands)), self.dtype)
+        with np.errstate(all="ignore"):  # an infinite weight is the model's own affair
+            return np.asarray(self.function(*(operand.read() for operand in self.operands)), self.dtype)
 
     def _crop(self, box: Box, shape: Shape) -> Lazy:
         return replace(self, shape=shape, operands=tuple(operand.crop(box) for operand in self.operands))

@@ -176,6 +176,8 @@ def _is_never_negative(model: FusedModel, name: str) -> bool:
             pending.append(node.input[0])
         elif kind in _KEEP_SIGN_OF_ALL:
             pending += node.input
+        elif kind == "Where":
+            pending += node.input[1:]
         elif kind not in _NEVER_NEGATIVE:
             return False
     return True

@@ -46,7 +46,8 @@ _ALWAYS_NORMALISES = (
     "onnxruntime's CPU QMoE renormalises even with normalize_routing_weights=0; so does the fused block"
 )
 _REVERSED = "onnxruntime gives a tie to the higher id, so the fused block numbers the experts from the other end"
-_SMALLEST_SHARE = 1e-8  # QMoE passes over an expert whose weight is no larger
+# An expert is passed over unless its weight is larger, which one that is not a number never is.
+_LEAST_SHARES = {"com.microsoft.MoE": 0.0, "com.microsoft.QMoE": 1e-8}
 
 
 def mixture(context: Context, node: Node, x: Any, logits: Any, *given: Any) -> Traced:
@@ -98,17 +99,18 @@ def _route(context: Context, node: Node, logits: Term, mix: Term | None = None) 
     ids = [chosen_id(choice, rank) for rank in range(count)]
     picked = [rows.pick(keys if mix is None else mix, slot) for slot in ids]
     total = algebra.add(*picked)
-    if node.op == "com.microsoft.MoE":
-        return ids, [apply("Div", share, total) for share in picked] if normalises else picked
-    if mix is None:
+    zero = const(0, FLOAT32)
+    if node.op == "com.microsoft.QMoE" and mix is None:
         if not normalises:
             context.notes[_ALWAYS_NORMALISES] = None
         shares = rows.along("Softmax", rows.joined(picked), count)
-        return ids, [rows.part_of(shares, [rank]) for rank in range(count)]
-    zero = const(0, FLOAT32)
-    if normalises:
-        picked = [algebra.where(apply("Equal", total, zero), zero, apply("Div", share, total)) for share in picked]
-    return ids, [algebra.where(with_number("Greater", share, _SMALLEST_SHARE), share, zero) for share in picked]
+        picked = [rows.part_of(shares, [rank]) for rank in range(count)]
+    elif normalises:
+        picked = [apply("Div", share, total) for share in picked]
+        if mix is not None:
+            picked = [algebra.where(apply("Equal", total, zero), zero, share) for share in picked]
+    least = _LEAST_SHARES[node.op]
+    return ids, [algebra.where(with_number("Greater", share, least), share, zero) for share in picked]
 
 
 class _Layers:

@@ -56,6 +56,16 @@ def test_qmoe(bits, block_size, tmp_path):
     assert_agree(model, fused, [FEED])
 
 
+def test_a_token_whose_logits_overflow_gets_zeros_as_in_onnxruntime(tmp_path):
+    model = _model("MoE", _plain, activation_type="relu")
+    logits = next(node for node in model.graph.node if node.op_type == "MatMul")
+    logits.output[0], name = "finite", logits.output[0]
+    model.graph.initializer.append(numpy_helper.from_array(np.float32([[0], [1]]), "divisors"))
+    model.graph.node.insert(2, onnx.helper.make_node("Div", ["finite", "divisors"], [name]))
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 2
+    assert_agree(model, fuse(model, tmp_path)[1], [{"x": FEED["x"][:2]}])
+
+
 def test_an_option_that_is_not_understood_is_declined(tmp_path):
     report, _ = fuse(_model("MoE", _plain, use_sparse_mixer=1), tmp_path)
     assert "use_sparse_mixer=1" in report["blocks"][0]["reason"]
