@@ -28,6 +28,7 @@ def check_levels(driver):
         driver.check(own, level)
 
 
+@pytest.mark.release
 def test_the_other_architecture(tmp_path):
     machine, models = OTHER[platform.machine()]
     compiler, emulator, ladder = f"{machine}-linux-gnu-g++", f"qemu-{machine}", LADDERS[machine]
@@ -48,6 +49,7 @@ def test_the_other_architecture(tmp_path):
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or not Path("/usr/include/simde").is_dir(), reason="needs x86-64 and libsimde-dev"
 )
+@pytest.mark.release
 def test_avx512_on_simde(tmp_path):
     lacking = LADDERS["x86_64"][len(host_levels()) :]
     if not lacking or "avx2" in lacking:

@@ -86,6 +86,7 @@ def test_damaged_nodes(sanitised):
                 cases.assert_plan(outputs[2:], outputs[1], node.attributes["experts"])
 
 
+@pytest.mark.release
 def test_concurrent_runs_share_no_data(tmp_path):
     # ThreadSanitizer's shadow memory does not fit beside the address randomisation of newer kernels.
     driver = Driver(tmp_path, host_levels()[-1:], "-Og -fsanitize=thread", launcher=("setarch", "-R"))

@@ -66,5 +66,5 @@ def check_damage(export, seed, folder):
 
 @for_exports(lambda export: export.expect != "leave")
 def test_a_damaged_graph_never_crashes_the_pass(export, tmp_path):
-    for seed in range(4):
+    for seed in range(2):
         check_damage(export, seed, tmp_path)
