@@ -1,4 +1,4 @@
-"""Measures the time and private memory of fusing large models. Linux only; docs/files.md gives the results.
+"""Measures the time and private memory of fusing large models. Linux only.
 
 python -m benchmarks.scale export MODEL... | block | huge-tensor | beyond-ram | matching
 """
