@@ -21,6 +21,7 @@ from moe_fuse.passes.tracing import contrib
 from moe_fuse.passes.tracing.sizes import Sizes
 from moe_fuse.passes.tracing.terms import subterms
 from moe_fuse.passes.tracing.trace import Outcome
+from moe_fuse.passes.tracing.traced import Traced
 
 
 @dataclass(frozen=True)
@@ -76,10 +77,16 @@ def _with_router(surroundings: Surroundings, mixture: Mixture, sources: Sources)
     per_token = PerToken(sources, router)
     nodes = PerChoice(mixture, per_token, sources)
     value, chooser = nodes.result(), router.choice.node
-    if per_token.tells_slots_apart and not router.choice.is_sorted:
+    if (per_token.tells_slots_apart or not mixture.is_summed) and not router.choice.is_sorted:
         raise Declined("its choices come in no defined order, and are not all treated alike", chooser)
     trace = surroundings.trace
     needed = needed_since(trace.graph, names_read(value), chooser.index, surroundings.fused)
+    # A step that is not understood may turn a mask of minus infinity into NaN, which every top-k ranks in its own way.
+    for key in subterms(router.choice.keys):
+        step = trace.graph.producers.get(key.data[0]) if key.op == "input" else None
+        sources_of_step = (trace.values.get(name) for name in step.inputs) if step and step in trace.faults else ()
+        if step and any(isinstance(value, Traced) and value.first.has_case for value in sources_of_step):
+            raise trace.faults[step].cause
     if chooser in needed:
         fault = next((trace.faults[node].cause for node in needed if node in trace.faults), None)
         raise fault or Declined("nodes that are not understood read its choice", chooser)

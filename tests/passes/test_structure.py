@@ -24,6 +24,16 @@ def test_logits_ids_and_weights_that_others_read_stay(tmp_path):
     assert_agree(model, fused, [FEED], outputs=EVERY_OUTPUT)
 
 
+def test_results_for_each_slot_keep_the_order_of_an_unsorted_choice(tmp_path):
+    sketch = Sketch()
+    logits = sketch.op("MatMul", "x", sketch.weights(HIDDEN, EXPERTS))
+    _, sketch.ids = sketch.node("TopK", [logits, [3]], ["best", "ids"], sorted=0)
+    model = sketch.model(sketch.product(sketch.op("Unsqueeze", "x", [1, 2])))
+    report, fused = fuse(model, tmp_path)
+    assert statuses(report) == ["experts-fused"]
+    assert_agree(model, fused, [FEED])
+
+
 def test_a_reader_of_an_inner_shape_does_not_keep_the_experts(tmp_path):
     sketch = Sketch()
     model = sketch.model(sketch.block(), sketch.op("Shape", sketch.hidden))
