@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 
 from moe_fuse.errors import MoeFuseError
 
-WeightChoice = Literal["auto", "fp32", "fp16", "bf16", "int8", "int4"]
+WeightChoice = Literal["auto", "fp32", "fp16", "bf16", "int8", "int4", "fp8", "mxfp4"]
 DenseChoice = Literal["keep", "auto", "bf16", "int8", "int4"]
 Machine = Literal["cpu"]
 Compute = Literal["fp32", "bf16", "int8"]

@@ -26,7 +26,7 @@ from moe_fuse.graph.facts import opset_of
 from moe_fuse.graph.names import free_prefixes
 from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import DOMAIN, Compute, WeightChoice
-from moe_fuse.operators.storage import Storage, check_choices
+from moe_fuse.operators.storage import check_choices
 from moe_fuse.passes.description import Block
 from moe_fuse.passes.graph import Graph
 from moe_fuse.passes.read import Refusal, read_blocks
@@ -229,7 +229,7 @@ def _complete(
 ) -> None:
     """Adds what the check found, and where `diff` can watch the block."""
     entry["error"], entry["tolerance"] = max(v.error for v in verdicts), max(v.tolerance for v in verdicts)
-    entry["weights"] = ", ".join(dict.fromkeys(_storage_name(storage) for part in parts for storage in part.storages))
+    entry["weights"] = ", ".join(dict.fromkeys(storage.name for part in parts for storage in part.storages))
     entry["lossy"] = any(part.lossy for part in parts)
     if notes := [*dict.fromkeys([*block.notes, *(note for verdict in verdicts for note in verdict.notes)])]:
         entry["notes"] = notes
@@ -241,10 +241,6 @@ def _complete(
             "original_ids": ids if ids and not graph.places[ids].path else None,
             "router": parts[-1].router_node,
         }
-
-
-def _storage_name(storage: Storage) -> str:
-    return f"int{storage.op.bits}" if storage.op.bits else storage.dtype.name
 
 
 def _block_report(found: Block | Refusal) -> BlockReport:

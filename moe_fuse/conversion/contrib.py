@@ -15,7 +15,6 @@ from onnx import TensorProto
 
 from moe_fuse.arrays import FLOAT32, Array
 from moe_fuse.conversion.blocks import Block, FusedModel, Product, Rewrite, Unconvertible, bind, inputs_of
-from moe_fuse.conversion.repacking import losses_of, storage_name
 from moe_fuse.files import ModelWriter
 from moe_fuse.graph import edit, facts, walk
 from moe_fuse.operators.bodies import routing
@@ -76,15 +75,18 @@ def spell_experts(
                 writer.fill(tensors[role], expert, part)
         return {role: tensor.name for role, tensor in tensors.items()}
 
-    if any(storage.op.bits for _, storage in layers):
+    formats = [storage.op.format for _, storage in layers]
+    if floating := [each.name for each in formats if each and each.floating]:
+        raise Unconvertible(f"the CPU provider's QMoE has no {floating[0]} weights; choose int8 or int4 with --weights")
+    if any(formats):
         bits, block_size = _common_scheme([storage.op for _, storage in layers])
         up, down = (stack(partial(_quantised_parts, *layer, block_size)) for layer in layers)
         weights = [layer.get(role, "") for layer in (up, down, {}) for role in ("weights", "scales", "bias")]
         weights += [up.get("zero_points", ""), down.get("zero_points", "")]
         # Without weights_prepacked=0 the CUDA provider would take the codes for a layout of its own.
         attributes |= {"expert_weight_bits": bits, "block_size": block_size, "weights_prepacked": 0}
-        rewrite.storage = storage_name(layers[0][1])
-        rewrite.losses = tuple(loss for _, storage in layers for loss in losses_of(storage))
+        rewrite.storage = layers[0][1].name
+        rewrite.losses = tuple(loss for _, storage in layers for loss in storage.losses)
         if bits == 8 and block_size:
             rewrite.losses += ("int8",)  # the CPU provider rounds the activations of such blocks
     else:

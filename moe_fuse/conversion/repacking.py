@@ -65,13 +65,4 @@ def repack(
     bodies.call(builder, storage.op, **inputs)
     builder.nodes[-1].name = product.node.name
     builder.nodes[-1].output[:] = product.node.output
-    return Rewrite([product.node], builder, list(tensors.values()), storage_name(storage), losses_of(storage))
-
-
-def storage_name(storage: Storage) -> str:
-    return f"int{storage.op.bits}" if storage.op.bits else storage.dtype.name
-
-
-def losses_of(storage: Storage) -> tuple[str, ...]:
-    """Codes that are kept lose only what the arithmetic rounds."""
-    return (("int8" if storage.keeps_codes else storage_name(storage)),) if storage.lossy else ()
+    return Rewrite([product.node], builder, list(tensors.values()), storage.name, storage.losses)

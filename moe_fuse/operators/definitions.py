@@ -11,6 +11,8 @@ from typing_extensions import Self
 
 from moe_fuse.choices import Compute as Compute
 from moe_fuse.choices import WeightChoice as WeightChoice
+from moe_fuse.errors import MoeFuseError
+from moe_fuse.quantisation.formats import FORMATS, Format
 
 DOMAIN = "moe_fuse"
 VERSION = 2
@@ -95,6 +97,16 @@ class GroupedMatmul(Operator):
     def weight_rows(self) -> int:
         """N: the rows of one expert's plain matrix, gate rows first."""
         return self.out_features * (2 if self.gated else 1)
+
+    @property
+    def format(self) -> Format | None:
+        """What the codes are; None where the weights are stored as float32, float16 or bfloat16."""
+        known: dict[tuple[str, int], Format | None] = {("plain", 0): None, ("panels", 0): None}
+        known |= {(each.layout, each.bits): each for each in FORMATS.values()}
+        if (self.weight_layout, self.bits) not in known:
+            storage = f"weight_layout {self.weight_layout!r} with bits={self.bits}"
+            raise MoeFuseError(f"{storage} is unknown to this moe-fuse; upgrade it, or fuse the original again")
+        return known[self.weight_layout, self.bits]
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ def test_matmul_gathers_scales_and_adds_bias(opset):
 def test_matmul_layouts(opset):
     plain = GroupedMatmul(HIDDEN, WIDTH, k=K, gated=opset % 2)
     floats = list(draw(0, EXPERTS, plain.weight_rows, HIDDEN) / 8)
-    cases = [(floats, choice) for choice in ("fp32", "fp16", "bf16", "int8", "int4")]
+    cases = [(floats, choice) for choice in ("fp32", "fp16", "bf16", "int8", "int4", "fp8", "mxfp4")]
     cases += [([with_zero_points(matrix, bits) for matrix in floats], "auto") for bits in (4, 8)]
     order, _, offsets = plan_for(5)
     for matrices, choice in cases:

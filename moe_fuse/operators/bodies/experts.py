@@ -55,7 +55,8 @@ def _expert_step(step: Builder, op: GroupedMatmul, types: dict[str, DType], rows
     own = {
         name: step.op("Gather", name, expert) for name in ("weights", "scales", "zero_points", "bias") if name in types
     }
-    matrix = emit_unpack(step, op, (own["weights"], types["weights"]), own.get("scales"), own.get("zero_points"))
+    weights, scale_type = (own["weights"], types["weights"]), types.get("scales", FLOAT32)
+    matrix = emit_unpack(step, op, weights, own.get("scales"), own.get("zero_points"), scale_type)
     start, end = (step.op("Gather", "offsets", step.op("Add", expert, [shift])) for shift in (0, 1))
     products = step.op("Gemm", step.op("Slice", rows, start, end), matrix, transB=1)
     if "bias" in own:
