@@ -8,7 +8,7 @@ from moe_fuse.calibration.samples import SELF
 from moe_fuse.choices import Compute, DenseChoice, Machine, WeightChoice, require_choice
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.operators.storage import check_choices
-from moe_fuse.quantisation.formats import FORMATS
+from moe_fuse.quantisation.formats import INTEGER_FORMATS
 
 Data = str | PathLike[str]  # a file, "self" or "none"
 
@@ -24,7 +24,7 @@ class Plan:
 
     @property
     def rounds(self) -> bool:
-        return self.weights in FORMATS or self.dense in FORMATS or self.compute != "fp32"
+        return self.weights in INTEGER_FORMATS or self.dense in INTEGER_FORMATS or self.compute != "fp32"
 
     def __str__(self) -> str:
         calibration = f" --calibrate {self.calibrate}" if self.calibrate else ""
@@ -46,7 +46,7 @@ def settle(
         if portable:
             raise MoeFuseError("--portable is for running without the kernels, and --for cpu for running on them")
     # Every token meets every dense matrix, so four bits would cost far more accuracy there than in the experts.
-    narrow = for_ is not None and weights in FORMATS
+    narrow = for_ is not None and weights in INTEGER_FORMATS
     if compute is None:
         compute = "int8" if narrow else "fp32"
     if dense is None:
@@ -54,7 +54,7 @@ def settle(
     if calibrate is None:
         calibrate = SELF if narrow and weights == "int4" else "none"
     check_choices(weights, compute, portable, dense)
-    if calibrate != "none" and weights not in FORMATS:
+    if calibrate != "none" and weights not in INTEGER_FORMATS:
         raise MoeFuseError("--calibrate guides the rounding of the experts; add --weights int4 or int8")
     data = None if calibrate == "none" else SELF if calibrate == SELF else Path(calibrate)
     return Plan(weights, compute, dense, portable, data, for_ is not None)
