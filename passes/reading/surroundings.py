@@ -45,7 +45,8 @@ def release_experts(
     graph = trace.graph
     products = {node for bit, node in enumerate(trace.products) if outcome.products >> bit & 1}
     start = min(node.index for node in products)
-    products -= set(needed_since(graph, kept, start, fused))
+    staying = products.intersection(needed_since(graph, kept, start, fused))
+    products -= staying
     last = graph.producers[outcome.name]
     region = needed_since(graph, [outcome.name], start, fused)
     inner = set(products)
@@ -54,6 +55,13 @@ def release_experts(
             inner.add(node)
     if not products:
         raise Declined("the experts' own products are needed to compute their weights", last)
+    # Computed twice, it would round in two ways, and the difference would show where the two cancel.
+    for node in sorted(staying, key=lambda node: node.index):
+        if isinstance(value := trace.values[node.outputs[0]], Traced) and _is_experts_work(value):
+            raise Diagnosed(
+                f"the result of this {node.proto.op_type}, a step inside the experts, is also read by nodes that stay",
+                node,
+            )
 
     shapes: dict[str, Operand] = {}
     going = {last}
@@ -71,6 +79,10 @@ def release_experts(
                 f"the result of this {node.proto.op_type}, a step inside the experts, is also used elsewhere", node
             )
     return shapes
+
+
+def _is_experts_work(value: Traced) -> bool:
+    return bool(value.first.indices or value.dims(Kind.LANES) or value.dims(Kind.SELECTION))
 
 
 def require_no_cancelling(trace: Trace, output: str, addend: Term) -> None:

@@ -267,6 +267,20 @@ def float8_saturation_in_large_block():
 
 
 @case
+def product_minus_its_mean_over_slots():
+    """The gate is centred over the slots, which gives exactly zero for an expert named twice. Shown by large rows."""
+    net = Net()
+
+    def expert(rows, gate, up, down):
+        gated = net.MatMul(rows, gate)
+        return net.MatMul(net.Mul(net.MatMul(rows, up), net.Sigmoid(net.Sub(gated, net.ReduceMean(gated, [1])))), down)
+
+    mix, _ = net.route()
+    y = net.gather(mix, net.input("ids", ["tokens", 2], np.int64), expert=expert)
+    return net.case(y, {"x": net.feed(50)["x"] * 1e6, "ids": np.full((50, 2), 3)})
+
+
+@case
 def legacy_contrib_shapes():
     """com.microsoft::MoE with its weights declared in the older order, [E,width,hidden]. Shown by any feed."""
     net = Net(hidden=32)
