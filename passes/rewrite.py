@@ -62,8 +62,7 @@ class Replacement:
 
     def candidate(self) -> Candidate:
         """For the check."""
-        lossy = [storage for storage in self.storages if storage.lossy]
-        losses = ("int8" if s.keeps_codes else f"int{s.op.bits}" if s.op.bits else s.dtype.name for s in lossy)
+        losses = (loss for storage in self.storages for loss in storage.losses)
         builder, offsets = self.builder, self._outputs[self.part.plan]["offsets"]
         return Candidate(builder.nodes, [*builder.functions.values()], self.tensors, builder.opset, offsets, (*losses,))
 

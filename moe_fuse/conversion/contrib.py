@@ -174,6 +174,7 @@ def _is_never_negative(model: FusedModel, name: str) -> bool:
             if min(router.scale, router.epsilon) < 0:
                 return False
             pending += node.input[:1] if router.scoring == "none" else []
+            pending += filter(None, [inputs_of(node).get("expert_scale")])
         elif kind in _KEEP_SIGN_OF_FIRST and facts.attributes_of(node).get("to", TensorProto.FLOAT) in _FLOAT_TYPES:
             pending.append(node.input[0])
         elif kind in _KEEP_SIGN_OF_ALL:

@@ -53,7 +53,7 @@ def pack_dense(
         stored = _store(model, writer, builder, storage, slabs)
         for use in uses:
             _call(builder, use, storage.op, stored)
-        names.append(f"int{storage.op.bits}" if storage.op.bits else storage.dtype.name)
+        names.append(storage.name)
         lossy |= storage.lossy
     if not names:
         return None

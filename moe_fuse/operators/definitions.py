@@ -47,7 +47,7 @@ class Operator:
 
 @dataclass(frozen=True)
 class MoERouter(Operator):
-    inputs = ("logits", "selection_bias")
+    inputs = ("logits", "selection_bias", "expert_scale")
     outputs = ("mix", "ids", *PLAN)
 
     experts: int

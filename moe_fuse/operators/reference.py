@@ -63,12 +63,16 @@ def _rankings(op: MoERouter, logits: Array, selection_bias: Array | None) -> tup
     return group_scores, masked.reshape(keys.shape)
 
 
-def route(op: MoERouter, logits: Array, selection_bias: Array | None = None) -> tuple[Array, Array]:
+def route(
+    op: MoERouter, logits: Array, selection_bias: Array | None = None, expert_scale: Array | None = None
+) -> tuple[Array, Array]:
     """The mixing weights and the expert ids, both [T,k]."""
     ids = best(_rankings(op, logits, selection_bias)[1], op.k)
     mix = np.take_along_axis(_scores(op, logits), ids, -1).astype(np.float64)
     if op.normalize:
         mix = mix / np.maximum(mix.sum(-1, keepdims=True) + op.epsilon, op.min_sum)
+    if expert_scale is not None:
+        mix = mix * expert_scale[ids]
     return (mix * op.scale).astype(np.float32), ids.astype(np.int32)
 
 

@@ -29,8 +29,8 @@ class PerToken:
             logits = converted(self.columns((router.logits,)), FLOAT32)
             if not getattr(logits, "has_rows", False):
                 raise Declined("its scores are the same for all tokens")
-            bias = {} if router.selection_bias is None else {"selection_bias": router.selection_bias}
-            self.router_node = Fused(router.op, {"logits": logits} | bias)
+            inputs = {"logits": logits, "selection_bias": router.selection_bias, "expert_scale": router.expert_scale}
+            self.router_node = Fused(router.op, {role: value for role, value in inputs.items() if value is not None})
             self.tells_slots_apart = False
 
     def columns(self, terms: Slots) -> Operand:

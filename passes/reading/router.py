@@ -30,6 +30,7 @@ class Router:
     logits: Term
     selection_bias: Array | None = None
     mix: Slots | None = None  # the terms that its `mix` output equals
+    expert_scale: Array | None = None
 
     @property
     def kind(self) -> str:
@@ -42,15 +43,16 @@ def read_router(ids: Slots, uses: list[Slots]) -> Router:
     choice = _plain_choice(ids)
     options = list(_ways_to_select(choice, len(ids)))
     for terms in (inner for use in uses for inner in _descend(use)):
-        for scores, attributes in _read_mix(terms, ids):
-            for option in options:
+        shares, expert_scale = _without_expert_scale(terms, ids, choice.keys.width)
+        for scores, attributes in _read_mix(shares, ids):
+            for option in (replace(option, mix=terms, expert_scale=expert_scale) for option in options):
                 is_plain = option.op.groups == 1 and option.selection_bias is None
                 if option.logits is scores and (is_plain or "scoring" not in attributes):
-                    return replace(option, op=replace(option.op, **attributes), mix=terms)
+                    return replace(option, op=replace(option.op, **attributes))
                 weighs_by_softmax = scores.op == "Softmax" and unwidened(scores.args[0]) is option.logits
                 if is_plain and weighs_by_softmax and "scoring" not in attributes:
                     op = replace(option.op, scoring="softmax", select_on="logits", **attributes)
-                    return replace(option, op=op, mix=terms)
+                    return replace(option, op=op)
     return options[0]
 
 
@@ -135,6 +137,25 @@ def _descend(terms: Slots) -> Iterator[Slots]:
         for operands in zip(*(t.args for t in terms), strict=True):
             if operands[0].choices:
                 yield from _descend(operands)
+
+
+def _without_expert_scale(terms: Slots, ids: Slots, experts: int) -> tuple[Slots, Array | None]:
+    """Takes off a last factor that depends on the slot's expert alone."""
+    if all(t.op == "Mul" and t.dtype in FLOAT_TYPES for t in terms):
+        for side in (0, 1):
+            tables = [_by_expert(t.args[side], index)[:experts] for t, index in zip(terms, ids, strict=True)]
+            if len(tables[0]) == experts and all(np.array_equal(table, tables[0]) for table in tables):
+                return tuple(t.args[1 - side] for t in terms), tables[0].astype(FLOAT32)
+    return terms, None
+
+
+def _by_expert(factor: Term, index: Term) -> Array:
+    """Its value for each id; empty if anything else matters to it."""
+    factor = unwidened(factor)
+    if factor.op == "weights" and factor.args == (index,) and factor.width == 1:
+        return np.asarray(factor.data.read()).ravel()
+    found = algebra.function_of_id(factor)
+    return found[1] if found and found[0] is index else np.empty(0)
 
 
 def _read_mix(terms: Slots, ids: Slots) -> Iterator[tuple[Term, dict[str, Any]]]:

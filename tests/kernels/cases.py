@@ -89,15 +89,16 @@ def router_case(rng):
     )
     # Few distinct values, so that there are many exact ties.
     logits = (rng.integers(1, 40, (pick(rng, (0, 1, 5, 70)), op.experts)) / 8).astype(pick(rng, FLOAT_TYPES))
-    bias = maybe(rng, selection_bias=rng.standard_normal(op.experts, np.float32) / 4)
+    vectors = maybe(rng, selection_bias=rng.standard_normal(op.experts, np.float32) / 4)
+    vectors |= maybe(rng, expert_scale=rng.standard_normal(op.experts, np.float32))
 
     def check(outputs):
-        mix, ids = reference.route(op, logits, **bias)
+        mix, ids = reference.route(op, logits, **vectors)
         np.testing.assert_array_equal(outputs[1], ids, strict=True)
         assert_within(outputs[0], mix, np.abs(mix) * 2.0**-21)
         assert_plan(outputs[2:], ids, op.experts)
 
-    return Case(MoERouter, op.attributes(), {"logits": logits, **bias}, [np.float32] + 4 * [np.int32], check)
+    return Case(MoERouter, op.attributes(), {"logits": logits, **vectors}, [np.float32] + 4 * [np.int32], check)
 
 
 def dispatch_case(rng):

@@ -58,10 +58,10 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, wide, rtol=float(ml_dtypes.finfo(expected.dtype).eps), atol=floor)
 
 
-def check_router(op, opset, logits, bias=None):
-    mix, ids = reference.route(op, logits, bias)
+def check_router(op, opset, logits, bias=None, scales=None):
+    mix, ids = reference.route(op, logits, bias, scales)
     expected = [mix, ids, *reference.dispatch(ids, op.experts)]
-    actual = run_body(op, opset, expected, logits=logits, selection_bias=bias)
+    actual = run_body(op, opset, expected, logits=logits, selection_bias=bias, expert_scale=scales)
     assert_close(actual[0], mix)
     for got, wanted in zip(actual[1:], expected[1:], strict=True):
         np.testing.assert_array_equal(got, wanted, strict=True)
@@ -76,7 +76,8 @@ def check_matmul(op, opset, x, packed, plain, **inputs):
 def test_router_attributes(opset):
     for number, attributes in enumerate(ROUTERS):
         bias = draw(1, EXPERTS) / 4 if number % 2 else None
-        check_router(MoERouter(EXPERTS, K, **attributes), opset, draw(number, 9, EXPERTS), bias)
+        scales = draw(2, EXPERTS) if number % 3 == 1 else None
+        check_router(MoERouter(EXPERTS, K, **attributes), opset, draw(number, 9, EXPERTS), bias, scales)
 
 
 def test_router_types_and_token_counts(opset):

@@ -45,6 +45,8 @@ class Block(Net):
         shapes = {"gate": up, "up": up, "down": down}
         self.layers = {n: (self.random(*s), self.random(s[0], s[2]) if biased else None) for n, s in shapes.items()}
         mix, ids = getattr(self, f"by_{self.draw('router', _ROUTERS)}")()
+        if self.draw("expert scale", [False] * 5 + [True]):
+            mix = self.Mul(mix, self.Gather(self.random(1, self.experts)[0], ids))
         return getattr(self, f"as_{self.form}")(mix, ids)
 
     # Routers

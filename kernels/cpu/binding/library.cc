@@ -59,7 +59,7 @@ std::vector<Signature> Signatures() {
   constexpr Type kFloat = Type::kFloat32, kInt = Type::kInt32, kAny = Type::kAny;
   std::vector<Signature> all = {{"MoEDispatch", {kInt}, 1, {kInt, kInt, kInt}, InferDispatch}};
   for (const Type x : {Type::kFloat32, Type::kFloat16, Type::kBfloat16}) {
-    all.push_back({"MoERouter", {x, kFloat}, 1, {kFloat, kInt, kInt, kInt, kInt}, InferRouter});
+    all.push_back({"MoERouter", {x, kFloat, kFloat}, 1, {kFloat, kInt, kInt, kInt, kInt}, InferRouter});
     all.push_back(
         {"GroupedMatmul", {x, kAny, kInt, kInt, kFloat, kFloat, kAny, Type::kUint8}, 3, {x}, InferGroupedMatmul, 64});
     all.push_back({"MoECombine", {x, kInt, kFloat}, 2, {x}, InferCombine});

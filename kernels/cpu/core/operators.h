@@ -18,7 +18,7 @@ enum class SelectOn { kScores, kLogits };
 enum class GroupMask { kExclude, kZero };
 
 struct Router {
-  enum Input { kLogits, kSelectionBias };
+  enum Input { kLogits, kSelectionBias, kExpertScale };
 
   int64_t experts = 0;
   int64_t k = 0;

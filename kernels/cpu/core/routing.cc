@@ -38,8 +38,13 @@ void Score(Scoring scoring, std::span<float> values) {
 // Routes one token after another, in the same buffers.
 class TokenRouter {
  public:
-  TokenRouter(const Router& op, const float* selection_bias)
-      : op_(op), bias_(selection_bias), keys_(op.experts), group_scores_(op.groups), kept_(op.kept_groups) {}
+  TokenRouter(const Router& op, const float* selection_bias, const float* expert_scale)
+      : op_(op),
+        bias_(selection_bias),
+        expert_scale_(expert_scale),
+        keys_(op.experts),
+        group_scores_(op.groups),
+        kept_(op.kept_groups) {}
 
   // Turns `logits` into scores on the way.
   void Route(std::span<float> logits, std::span<int32_t> ids, std::span<float> mix) {
@@ -53,7 +58,9 @@ class TokenRouter {
     float sum = 0;
     for (const int32_t id : ids) sum += scores[id];
     const float divisor = op_.normalize ? std::max(sum + op_.epsilon, op_.min_sum) : 1;
-    for (size_t j = 0; j < ids.size(); ++j) mix[j] = scores[ids[j]] / divisor * op_.scale;
+    for (size_t j = 0; j < ids.size(); ++j) {
+      mix[j] = scores[ids[j]] / divisor * op_.scale * (expert_scale_ ? expert_scale_[ids[j]] : 1);
+    }
   }
 
  private:
@@ -81,7 +88,7 @@ class TokenRouter {
   }
 
   const Router& op_;
-  const float* bias_;
+  const float *bias_, *expert_scale_;
   std::vector<float> keys_, group_scores_;
   std::vector<int32_t> kept_;
 };
@@ -116,16 +123,17 @@ void Router::Run(const Level& level, Host& host) const {
   Require(experts % groups == 0, "groups does not divide experts");
   RequireExtent("kept_groups", kept_groups, groups);
   RequireExtent("group_top", group_top, std::min<int64_t>(2, experts / groups));
-  const Tensor logits = host.Input(kLogits), bias = host.Input(kSelectionBias);
+  const Tensor logits = host.Input(kLogits), bias = host.Input(kSelectionBias), scales = host.Input(kExpertScale);
   RequireFloatTensor("logits", logits, {kAnyExtent, experts});
   if (bias) RequireTensor("selection_bias", bias, Type::kFloat32, {experts});
+  if (scales) RequireTensor("expert_scale", scales, Type::kFloat32, {experts});
   const int64_t tokens = logits.shape[0];
   RequireRowsFitInt32(tokens, k);
 
   auto* mix = static_cast<float*>(host.Output(0, Type::kFloat32, {tokens, k}));
   auto* ids = static_cast<int32_t*>(host.Output(1, Type::kInt32, {tokens, k}));
   host.ParallelFor(CeilDiv(tokens, kTokensPerTask), [&](int64_t task) {
-    TokenRouter router(*this, bias.As<float>());
+    TokenRouter router(*this, bias.As<float>(), scales.As<float>());
     std::vector<float> row(experts);
     for (int64_t token = task * kTokensPerTask; token < std::min(tokens, (task + 1) * kTokensPerTask); ++token) {
       level.widen(logits.type, logits.As<std::byte>() + token * experts * SizeOf(logits.type), experts, row.data());

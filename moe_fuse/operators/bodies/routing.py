@@ -30,7 +30,10 @@ def router(body: Builder, op: MoERouter, types: dict[str, DType]) -> list[str]:
     if op.normalize:
         total = body.op("Add", body.op("ReduceSum", mix, [1]), np.float32(op.epsilon))
         mix = body.op("Div", mix, body.op("Max", total, np.float32(op.min_sum)))
-    return [body.op("Mul", mix, np.float32(op.scale)), _int32(body, ids), *_plan(body, ids, op.experts)]
+    mix = body.op("Mul", mix, np.float32(op.scale))
+    if "expert_scale" in types:
+        mix = body.op("Mul", mix, body.op("Gather", "expert_scale", ids))
+    return [mix, _int32(body, ids), *_plan(body, ids, op.experts)]
 
 
 def dispatch(body: Builder, op: MoEDispatch, types: dict[str, DType]) -> list[str]:

@@ -38,6 +38,19 @@ def test_the_scores_stay_and_the_rest_is_taken_in():
     assert router.op.attributes() == {"experts": 4, "k": 2, **expected}
 
 
+def test_a_scale_is_taken_in_only_if_it_is_that_of_the_slot_s_own_expert():
+    ids, table = top_k(SCORES), np.array([1, 2, 3, 4], np.float32)
+    picks = _picks(SCORES, ids)
+    own, crossed = (
+        tuple(apply("Mul", share, algebra.lookup(index, table)) for share, index in zip(picks, order, strict=True))
+        for order in (ids, ids[::-1])
+    )
+    router = read_router(ids, [own])
+    assert (router.mix, router.expert_scale.tolist()) == (own, [1, 2, 3, 4])
+    router = read_router(ids, [crossed])
+    assert (router.mix, router.expert_scale) == (picks, None)
+
+
 @pytest.mark.parametrize("keys", [_in_best_group(SCORES, -1e4), _biased(algebra.cast(SCORES, FLOAT16))])
 def test_keys_that_it_cannot_compute_exactly_are_taken_as_they_are(keys):
     ids = top_k(keys)
