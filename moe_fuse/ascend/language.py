@@ -73,4 +73,4 @@ def write_runner(export: Path, output: Path) -> None:
     for path in {path for pattern in _TEXT_FILES for path in export.glob(pattern) if path.is_file()}:
         if path.name != "genai_config.json":  # it describes the CPU's graph
             shutil.copyfile(path, output / path.name)
-    shutil.copyfile(folder.HOST / folder.GENERATOR, output / folder.GENERATOR)
+    folder.write_generator(output)

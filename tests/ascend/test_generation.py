@@ -91,7 +91,9 @@ def test_on_two_devices_only_tokens_and_logits_cross_the_bus(export, command, on
     assert command("ascend", export, "-o", tmp_path, "--soc", SOC, "--devices", 2).status == 0
     monkeypatch.setenv("NPU_COUNT", "2")
     expected = command("generate", export, PROMPT, "--max-tokens", 5).out
+    (tmp_path / "npu.py").rename(tmp_path / "away")  # the runner is one file
     assert on_npu(tmp_path / "generate.py", PROMPT, "--max-tokens", 5).out == expected
+    (tmp_path / "away").rename(tmp_path / "npu.py")
     # For each of the 23 tokens, a row and some of the mask pass between the stages. A cache would be 4 KiB a call.
     assert sys.modules["acl"].traffic[2] < 23 * 256 + 8 * 256
     assert on_npu(tmp_path / "selftest.py").status == 0

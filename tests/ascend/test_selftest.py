@@ -132,13 +132,15 @@ def test_large_tensors_are_stored_in_part(tmp_path):
     assert path.stat().st_size < (feed.nbytes + logits.nbytes) / 10
 
 
-def test_the_hosts_files_need_only_numpy_and_python_3_8():
-    for path in folder.HOST.glob("*.py"):
+def test_the_hosts_files_need_only_numpy_and_python_3_8(tmp_path):
+    folder.write_generator(tmp_path)
+    needs = {
+        folder.HOST / folder.RUNNER: {"numpy"},
+        folder.HOST / folder.SELFTEST: {"numpy", "npu"},
+        tmp_path / folder.GENERATOR: {"numpy", "tokenizers"},
+    }
+    for path, packages in needs.items():
         tree = ast.parse(path.read_text(), feature_version=(3, 8))
         imported = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
         imported |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
-        assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names <= {
-            "numpy",
-            "npu",
-            *["tokenizers"] * (path.name == "generate.py"),
-        }
+        assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == packages

@@ -55,6 +55,15 @@ def write_model(
     return folder / MODEL
 
 
+def write_generator(folder: Path) -> None:
+    """One file that runs alone: the runner's definitions take the place of their import."""
+    runner, script = ((HOST / name).read_text(encoding="utf-8") for name in (RUNNER, GENERATOR))
+    definitions = runner[runner.index("import contextlib") : runner.index("def load_arrays(")]
+    (line,) = re.findall(r"^from moe_fuse\..*\n", script, re.MULTILINE)
+    (folder / GENERATOR).write_text(script.replace(line, definitions), encoding="utf-8")
+    (folder / GENERATOR).chmod(0o755)
+
+
 def write_package(folder: Path, soc: str, atc_flags: Mapping[str, Sequence[str]], kernels: Kernels = "own") -> None:
     """`atc_flags` are by stage. `ops/` is laid over a project that msopgen makes, whose build files vary by release."""
     for name in _PARTS[kernels]:

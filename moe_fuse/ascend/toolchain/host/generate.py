@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Continues a text on the NPU, always taking the likeliest token. The cache stays on the device.
 
-It needs CANN's set_env.sh sourced and numpy, on Python 3.8 or later, and for text the `tokenizers` package.
+This one file needs CANN's set_env.sh sourced and numpy, on Python 3.8 or later, and for text the `tokenizers` package.
 `moe-fuse generate --backend om` adds chat templates and sampling.
 """
 
@@ -15,9 +15,7 @@ import sys
 from pathlib import Path
 from typing import Any, Iterator
 
-sys.dont_write_bytecode = True
-
-import npu  # noqa: E402
+from moe_fuse.ascend.toolchain.host.npu import NoDeviceError, NpuError, Pipeline, started
 
 FOLDER = Path(__file__).absolute().parent
 
@@ -30,11 +28,11 @@ def stop_tokens() -> list[int]:
     return []
 
 
-def greedy(model: npu.Pipeline, prompt: list[int], count: int) -> Iterator[int]:
+def greedy(model: Pipeline, prompt: list[int], count: int) -> Iterator[int]:
     context, stops, past, new = model.conversion["decoding"]["context"], stop_tokens(), 0, prompt
     for _ in range(count):
         if past + len(new) > context:
-            raise npu.NpuError(f"the context of {context} tokens is full; convert with a larger --context")
+            raise NpuError(f"the context of {context} tokens is full; convert with a larger --context")
         token = int(model.extend(new, past).argmax())
         if token in stops:
             return
@@ -42,7 +40,7 @@ def greedy(model: npu.Pipeline, prompt: list[int], count: int) -> Iterator[int]:
         past, new = past + len(new), [token]
 
 
-def write_text(model: npu.Pipeline, tokenizer: Any, prompt: str, count: int) -> None:
+def write_text(model: Pipeline, tokenizer: Any, prompt: str, count: int) -> None:
     ids = tokenizer.encode(prompt).ids
     shown = len(tokenizer.decode(ids))
     for token in greedy(model, list(ids), count):
@@ -53,7 +51,7 @@ def write_text(model: npu.Pipeline, tokenizer: Any, prompt: str, count: int) -> 
     print()
 
 
-def serve(model: npu.Pipeline, descriptor: int) -> None:
+def serve(model: Pipeline, descriptor: int) -> None:
     """For moe-fuse: a line of JSON asks for a call, and a line of JSON with the logits after it answers."""
     with os.fdopen(descriptor, "wb") as answers:
         for line in sys.stdin:
@@ -81,17 +79,17 @@ def main() -> int:
             parser.error("a text needs the package `tokenizers`; install it, or give --ids")
         tokenizer = Tokenizer.from_file(str(FOLDER / "tokenizer.json"))
     try:
-        with npu.started(FOLDER) as acl, contextlib.ExitStack() as held:
-            model = npu.Pipeline(acl, FOLDER, held, options.device)
+        with started(FOLDER) as acl, contextlib.ExitStack() as held:
+            model = Pipeline(acl, FOLDER, held, options.device)
             if options.prompt:
                 write_text(model, tokenizer, options.prompt, options.max_tokens)
             elif options.ids:
                 print(*greedy(model, options.ids, options.max_tokens))
             else:
                 serve(model, options.serve)
-    except npu.NpuError as error:
+    except NpuError as error:
         print(error, file=sys.stderr)
-        return 2 if isinstance(error, npu.NoDeviceError) else 1
+        return 2 if isinstance(error, NoDeviceError) else 1
     return 0
 
 
