@@ -27,7 +27,7 @@ from moe_fuse.files.folders import StagedFolder
 from moe_fuse.fusion import fuse
 from moe_fuse.graph import facts, walk
 from moe_fuse.operators.definitions import GroupedMatmul, operator_of
-from moe_fuse.quantisation.formats import FORMATS
+from moe_fuse.quantisation.formats import FORMATS, INTEGER_FORMATS
 from moe_fuse.report import BlockReport, Progress, recorded_blocks, silent
 
 
@@ -145,7 +145,8 @@ def _fused(source: ModelFile, path: Path, weights: ChipWeights | None, progress:
         products = [
             GroupedMatmul.from_node(node) for node in walk.nodes(source.proto) if operator_of(node) is GroupedMatmul
         ]
-        if weights is None or all(0 < op.bits <= FORMATS[weights].bits for op in products):
+        narrow_enough = [each for each in INTEGER_FORMATS.values() if weights and each.bits <= FORMATS[weights].bits]
+        if weights is None or all(op.format in narrow_enough for op in products):
             return source
         if not convert(source.path, path, weights=weights, strict=True, progress=progress)["output"]:
             raise CheckError(

@@ -24,7 +24,7 @@ def kernel_for(first: Quantised, scale_type: DType) -> MoeFuseNarrowMatmul | Non
     """`first` is one expert. None if the kernel does not read such weights."""
     is_whole_row = first.block_size >= first.codes.shape[1]
     block = _ROW_UNIT if is_whole_row else math.gcd(first.block_size, _ROW_UNIT)
-    if first.bits not in (4, 8) or block < _SHORTEST_BLOCK or scale_type.name not in _TERMS:
+    if first.floating or first.bits not in (4, 8) or block < _SHORTEST_BLOCK or scale_type.name not in _TERMS:
         return None
     return MoeFuseNarrowMatmul(FLOAT32, first.bits, block, _TERMS[scale_type.name], int(first.zero_points is not None))
 
