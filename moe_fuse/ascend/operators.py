@@ -2,7 +2,7 @@
 
 A class is named as its node type and its GE type. ATC's parser rounds float attributes to six digits and drops
 zeros, so every attribute is a required integer: a choice is its position in its `Literal`, a type is ONNX's number
-for it, and a float `x` is `x_bits`, its float32 bit pattern. An optional input comes last and is left off, never empty.
+for it, and a float `x` is `x_bits`, its float32 bit pattern. Optional inputs come last and are left off, never empty.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import ActivationKind, GroupedMatmul, MoEDispatch, MoERouter, Operator
 
 DOMAIN = "moe_fuse.ascend"
-VERSION = 1
+VERSION = 2
 
 _INT8: DType = np.dtype(np.int8)
 _INT32: DType = np.dtype(np.int32)
@@ -54,7 +54,7 @@ class Kernel(Operator):
     """The attributes of one Ascend node."""
 
     by_name: ClassVar[dict[str, type["Kernel"]]] = {}  # with those of `vendor`
-    optional_input: ClassVar[str | None] = None
+    optional_input: ClassVar[str | None] = None  # the first; any after it are optional too
     # The types of `inputs` and then of `outputs`, once for each variant that is built.
     signatures: ClassVar[Sequence[tuple[DType, ...]]]
 
@@ -90,7 +90,7 @@ class MoeFuseRouter(Kernel, MoERouter):
     """`MoERouter`."""
 
     optional_input = "selection_bias"
-    signatures = tuple((dtype, FLOAT32, FLOAT32, _INT32, _INT32, _INT32, _INT32) for dtype in _FLOATS)
+    signatures = tuple((dtype, FLOAT32, FLOAT32, FLOAT32, _INT32, _INT32, _INT32, _INT32) for dtype in _FLOATS)
 
 
 @dataclass(frozen=True)
@@ -230,10 +230,11 @@ def msopgen_description() -> list[dict[str, Any]]:
 
 
 def _describe(kernel: type[Kernel]) -> dict[str, Any]:
+    optional = kernel.inputs[kernel.inputs.index(kernel.optional_input) :] if kernel.optional_input else ()
     tensors = [
         {
             "name": name,
-            "param_type": "optional" if name == kernel.optional_input else "required",
+            "param_type": "optional" if name in optional else "required",
             "format": ["ND"] * len(dtypes),
             "type": [_MSOPGEN_TYPES[dtype] for dtype in dtypes],
         }

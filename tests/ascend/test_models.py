@@ -14,7 +14,10 @@ from moe_fuse.ascend.lowering import ATC_DOMAIN, from_atc, lower
 from moe_fuse.ascend.lowering.rules import RULES
 from moe_fuse.errors import CheckError, MoeFuseError
 from moe_fuse.files import open_model, tensors
-from moe_fuse.graph import facts
+from moe_fuse.graph import edit, facts
+from moe_fuse.operators import bodies
+from moe_fuse.operators.builder import Builder
+from moe_fuse.operators.definitions import MoERouter
 from tests.ascend.helpers import SOC, normal, parse, run_stock, saved, worst_token_error
 from tests.corpus import EXPORTS, for_exports
 
@@ -53,9 +56,29 @@ def test_a_router_that_stays_in_the_graph(tmp_path):
     assert worst_token_error(found[0], run_stock(export.path, export.inputs())[0]) < 1e-4
 
 
-@pytest.mark.parametrize(("weights", "kernel"), [("bf16", "Grouped"), ("int8", "Narrow"), ("int4", "Narrow")])
-def test_packed_weights_keep_their_values_and_integers_stay_narrow(weights, kernel, tmp_path):
-    export = EXPORTS["hand_gather_swiglu"]
+@pytest.mark.parametrize("kernels", ["own", "cann"])
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_scale_for_each_expert(biased, kernels, fused_block, tmp_path):
+    model = onnx.load(fused_block)
+    router = next(node for node in model.graph.node if node.op_type == "MoERouter")
+    op, builder = MoERouter.from_node(router), Builder(facts.opset_of(model), "scaled/")
+    given = {"logits": router.input[0], "expert_scale": builder.constant(normal(op.experts) + 3)}
+    given |= {"selection_bias": builder.constant(normal(op.experts) / 8)} if biased else {}
+    bodies.call(builder, op, **{role: (name, FLOAT32) for role, name in given.items()})
+    builder.nodes[-1].output[:] = router.output
+    edit.replace_nodes(model.graph, builder.nodes)
+    bodies.attach(model, builder.functions.values())
+    model, feeds = saved(model, tmp_path), {"x": normal(2, 9, 32)}
+    conversion.emit(model.path, tmp_path / "out", soc=SOC, kernels=kernels)
+    (expected,) = run_stock(model.path, feeds)
+    assert worst_token_error(run_stock(fused_block, feeds)[0], expected) > 0.1
+    for (found,) in (emulate(model, feeds), run_stock(tmp_path / "out/model.atc.onnx", feeds)):
+        assert worst_token_error(found, expected) < 1e-5
+
+
+@pytest.mark.parametrize("weights", ["bf16", "int8", "int4"])
+def test_packed_weights_keep_their_values_and_integers_stay_narrow(weights, tmp_path):
+    export, kernel = EXPORTS["hand_gather_swiglu"], "Narrow" if weights.startswith("int") else "Grouped"
     model, feeds = fused(export, tmp_path, weights=weights), export.inputs()
     option = weights if kernel == "Narrow" else None
     notes = conversion.emit(model.path, tmp_path / "out", soc=SOC, weights=option).notes

@@ -88,10 +88,10 @@ def random_router(rng):
     )
 
 
-def compare_router(run, op, logits, bias=None):
-    mix, ids, *plan = run(op, [logits, bias])
+def compare_router(run, op, logits, bias=None, expert_scale=None):
+    mix, ids, *plan = run(op, [logits, bias, expert_scale])
     assert_plan(plan, ids, op.experts)
-    expected_mix, expected_ids = reference.route(op, logits, bias)
+    expected_mix, expected_ids = reference.route(op, logits, bias, expert_scale)
     same = (ids == expected_ids).all(-1)
     # Scores differ from the reference's in their last bits, which may swap two keys that are that close.
     if op.select_on == "scores" and op.scoring != "none" and not same.all():
@@ -107,12 +107,13 @@ def router(rng, run, hostile=False):
     op = random_router(rng)
     logits = normal(rng, (min(pick(rng, TOKENS), 2048 // op.k), op.experts), pick(rng, FLOAT_TYPES), scale=2)
     bias = normal(rng, op.experts, scale=0.1) if rng.random() < 0.5 else None
+    expert_scale = normal(rng, op.experts) if bias is not None and rng.random() < 0.6 else None
     if hostile:
-        _, ids, *plan = run(op, [spoil(rng, logits, [np.nan, np.inf, -np.inf, -0.0, 6e4]), bias])
+        _, ids, *plan = run(op, [spoil(rng, logits, [np.nan, np.inf, -np.inf, -0.0, 6e4]), bias, expert_scale])
         assert all(len(set(row)) == op.k and 0 <= min(row) <= max(row) < op.experts for row in ids)
         assert_plan(plan, ids, op.experts)
     else:
-        compare_router(run, op, logits, bias)
+        compare_router(run, op, logits, bias, expert_scale)
 
 
 def dispatch(rng, run, hostile=False):

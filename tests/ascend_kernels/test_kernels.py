@@ -76,7 +76,8 @@ def test_a_nan_logit_is_never_preferred(rng):
     ],
 )
 def test_router_with_several_full_tiles_on_each_core(rng, op, tokens, dtype):
-    cases.compare_router(run, op, normal(rng, (tokens, op.experts), dtype), normal(rng, op.experts, scale=0.1))
+    by_expert = normal(rng, op.experts, scale=0.1), normal(rng, op.experts)
+    cases.compare_router(run, op, normal(rng, (tokens, op.experts), dtype), *by_expert)
 
 
 @pytest.mark.parametrize("choices", [31, 32, 255, 256, 40 * 1023, 40 * 1024, 100_000])

@@ -67,7 +67,8 @@ gert::Node Parse(const Request& request) {
   }
   Require(parsed.integers.size() == node.attributes.size(), "an attribute is not in the operator's definition");
 
-  const size_t fewest = definition.inputs.size() - (definition.inputs.back().presence == ops::OPTIONAL);
+  const size_t fewest = std::count_if(definition.inputs.begin(), definition.inputs.end(),
+                                      [](const ops::OpParamDef& input) { return input.presence == ops::REQUIRED; });
   Require(request.input_count >= fewest && request.input_count <= definition.inputs.size(),
           "the number of inputs is wrong");
   for (const Tensor* input = request.inputs; input < request.inputs + request.input_count; ++input) {

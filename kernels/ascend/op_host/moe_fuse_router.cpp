@@ -4,7 +4,7 @@
 namespace moe_fuse {
 namespace router {
 
-enum Inputs { kLogits, kSelectionBias };
+enum Inputs { kLogits, kSelectionBias, kExpertScale };
 enum Outputs { kMix, kIds, kOrder, kInverse, kOffsets };
 enum Attributes {
   kExperts,
@@ -54,7 +54,8 @@ int64_t TokenBytes(const gert::TilingContext* context) {
   const int64_t choices = RoundUp(Attribute(context, kK), 8) * 5 * 4;
   const int64_t keys = expert_lanes * (11 * 4 + 2 * FirstInputElementBytes(context) + 1);
   const int64_t group_limit = expert_lanes * 2 * 4 + SortPitch(groups) * (6 * 4 + 1);
-  return row_totals + choices + keys + (Attribute(context, kKeptGroups) < groups ? group_limit : 0);
+  const int64_t factors = HasInput(context, kExpertScale) ? expert_lanes * 4 : 0;
+  return row_totals + choices + keys + factors + (Attribute(context, kKeptGroups) < groups ? group_limit : 0);
 }
 
 ge::graphStatus Tile(gert::TilingContext* context) {
@@ -64,9 +65,10 @@ ge::graphStatus Tile(gert::TilingContext* context) {
   const int64_t tokens = InputSize(context, kLogits, 0);
   const int64_t experts = Attribute(context, kExperts);
   const bool has_bias = HasInput(context, kSelectionBias);
+  const bool has_expert_scale = HasInput(context, kExpertScale);
   if (!InputIs(context, kLogits, {tokens, experts}) || (has_bias && !InputIs(context, kSelectionBias, {experts})) ||
-      tokens * Attribute(context, kK) > kMaxCount) {
-    return Refuse(context, "logits must be [T,E] and selection_bias [E], with T*k below 2^31");
+      (has_expert_scale && !InputIs(context, kExpertScale, {experts})) || tokens * Attribute(context, kK) > kMaxCount) {
+    return Refuse(context, "logits must be [T,E], selection_bias and expert_scale [E], and T*k below 2^31");
   }
   // Up to this many keys, one core is done before several would have met.
   constexpr int64_t kKeysPerCore = 1024;
@@ -81,6 +83,7 @@ ge::graphStatus Tile(gert::TilingContext* context) {
   tiling.set_scoring(Attribute(context, kScoring));
   tiling.set_selects_on_logits(Attribute(context, kSelectOn));
   tiling.set_has_bias(has_bias);
+  tiling.set_has_expert_scale(has_expert_scale);
   tiling.set_groups(Attribute(context, kGroups));
   tiling.set_kept_groups(Attribute(context, kKeptGroups));
   tiling.set_group_top(Attribute(context, kGroupTop));
@@ -102,6 +105,7 @@ class MoeFuseRouter : public moe_fuse::Definition {
   explicit MoeFuseRouter(const char* name) : Definition(name, Floats().size()) {
     Takes("logits", Floats());
     MayTake("selection_bias", {ge::DT_FLOAT});
+    MayTake("expert_scale", {ge::DT_FLOAT});
     Gives("mix", {ge::DT_FLOAT});
     for (const char* output : {"ids", "order", "inverse", "offsets"}) {
       Gives(output, {ge::DT_INT32});

@@ -12,6 +12,7 @@ TILING_DATA_FIELD_DEF(uint32_t, k);
 TILING_DATA_FIELD_DEF(uint32_t, scoring);
 TILING_DATA_FIELD_DEF(uint32_t, selects_on_logits);
 TILING_DATA_FIELD_DEF(uint32_t, has_bias);
+TILING_DATA_FIELD_DEF(uint32_t, has_expert_scale);
 TILING_DATA_FIELD_DEF(uint32_t, groups);
 TILING_DATA_FIELD_DEF(uint32_t, kept_groups);
 TILING_DATA_FIELD_DEF(uint32_t, group_top);

@@ -35,11 +35,13 @@ class Router {
     }
   }
 
-  __aicore__ inline void Run(Range tokens, GM_ADDR selection_bias) {
+  __aicore__ inline void Run(Range tokens, GM_ADDR selection_bias, GM_ADDR expert_scale) {
     if (tiling_.has_bias) {
-      Load(bias_, Global<float>(selection_bias), OneRow(tiling_.experts));
-      Await<HardEvent::MTE2_V>();
-      RepeatFirstRow(bias_, experts_.Rows(tiling_.tile_tokens), 0.0f);
+      LoadForEachToken(bias_, selection_bias);
+    }
+    if (tiling_.has_expert_scale) {
+      factors_ = NewBuffer<float>(lanes_);
+      LoadForEachToken(factors_, expert_scale);
     }
     RequestLogits(tokens.begin, tokens.end);
     for (uint64_t token = tokens.begin; token < tokens.end; token += tiling_.tile_tokens) {
@@ -62,6 +64,12 @@ class Router {
 
   __aicore__ inline Extent TileAt(uint64_t token, uint32_t end) const {
     return experts_.Rows(Smaller(tiling_.tile_tokens, end - token));
+  }
+
+  __aicore__ inline void LoadForEachToken(const LocalTensor<float>& table, GM_ADDR by_expert) {
+    Load(table, Global<float>(by_expert), OneRow(tiling_.experts));
+    Await<HardEvent::MTE2_V>();
+    RepeatFirstRow(table, experts_.Rows(tiling_.tile_tokens), 0.0f);
   }
 
   __aicore__ inline void RequestLogits(uint64_t token, uint32_t end) {
@@ -127,6 +135,10 @@ class Router {
       row_math_.Normalize(mix, choices, FloatFromBits(tiling_.epsilon_bits), FloatFromBits(tiling_.min_sum_bits));
     }
     Muls(mix, mix, FloatFromBits(tiling_.scale_bits), choices.Lanes());
+    if (tiling_.has_expert_scale) {
+      sorter_.Look(spare_, factors_, picked_, choices.Lanes());
+      Mul(mix, mix, spare_, choices.Lanes());
+    }
     Send(mix_queue_, mix, mix_[token * tiling_.k], choices);
   }
 
@@ -145,7 +157,7 @@ class Router {
   GlobalTensor<int32_t> ids_;
   uint32_t lanes_;
   uint32_t choice_pitch_;
-  LocalTensor<float> scores_, keys_, bias_, spare_;
+  LocalTensor<float> scores_, keys_, bias_, factors_, spare_;
   LocalTensor<int32_t> picked_;  // The lanes of each token's best keys.
   Sorter sorter_;
   RowMath row_math_;

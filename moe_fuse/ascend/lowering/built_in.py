@@ -53,9 +53,11 @@ class _Mapping:
             logits = site.converted(source, site.dtype(), FLOAT32)
             mix, ids = _add(site, vendor.MoeFuseCannGating(op.experts, op.k, op.normalize), [logits], FLOAT32)
             mix = mix if op.scale == 1 else site.op("Mul", mix, np.float32(op.scale))
+            if site.input(2):
+                mix = site.op("Mul", mix, site.op("Gather", site.input(2), site.known.declare_natural(ids)))
         else:
             self._draft.notes.append("CANN's gating is a plain softmax, so other routers stay standard operators.")
-            given = dict(zip(op.inputs, site.original.input, strict=False))
+            given = {role: name for role, name in zip(op.inputs, site.original.input, strict=False) if name}
             mix, ids, *_ = routing.router(site, op, dict.fromkeys(given, FLOAT32))
             for node in site.nodes:
                 node.input[:] = [given.get(name, name) for name in node.input]

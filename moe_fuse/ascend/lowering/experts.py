@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 from onnx import FunctionProto, NodeProto, helper
 
 from moe_fuse.arrays import FLOAT32, Array, DType, Shape
@@ -15,7 +16,7 @@ from moe_fuse.graph import edit, facts, walk
 from moe_fuse.operators import bodies, definitions, storage
 from moe_fuse.operators.bodies import experts, routing
 from moe_fuse.operators.builder import Builder
-from moe_fuse.operators.definitions import GroupedMatmul
+from moe_fuse.operators.definitions import GroupedMatmul, MoERouter
 from moe_fuse.quantisation.formats import Quantised
 
 _PACKED_INPUTS = ("weights", "scales", "zero_points")
@@ -40,6 +41,9 @@ def lower_fused_nodes(draft: Draft) -> None:
                 stored[key] = kernel, [draft.add_constant(builder.name("weights"), each) for each in constants]
             narrow, (node.input[1], *scales) = stored[key]
             node.input[6:7] = scales
+        elif node.op_type == MoERouter.__name__ and not all(node.input):  # a later input would take the bias's place
+            zeros = np.zeros(MoERouter.from_node(node).experts, FLOAT32)
+            node.input[1] = draft.add_constant(builder.name("bias"), Constant.of(zeros))
         operators.expand(builder, node, dtype, narrow)
         builder.nodes[-1].name = node.name
         return builder.nodes
@@ -100,8 +104,8 @@ class Matrices:
         return (matrix for each in self._packed() if isinstance(matrix := storage.read_back(self.op, each), Quantised))
 
     def note_widening(self, dtype: DType) -> None:
-        if self.op.bits or self._stored.dtype.itemsize < dtype.itemsize:
-            kind = f"{self.op.bits} bits" if self.op.bits else self._stored.dtype.name
+        if self.op.format or self._stored.dtype.itemsize < dtype.itemsize:
+            kind = self.op.format.name if self.op.format else self._stored.dtype.name
             hint = " --dtype bf16 or fp16 would halve them." if dtype == FLOAT32 else ""
             self._draft.notes.append(
                 f"Widened the experts' weights from {kind} to {dtype.name}, their input's type.{hint}"

@@ -131,7 +131,7 @@ def kernel_inputs(op: operators.Kernel, dtypes: list[DType]) -> Inputs:
     inputs: list[Array | Fixed]
     match op:
         case operators.MoeFuseRouter():
-            inputs = [normal(0, _TOKENS, op.experts), Fixed(normal(1, op.experts) / 16)]
+            inputs = [normal(0, _TOKENS, op.experts), Fixed(normal(1, op.experts) / 16), Fixed(normal(2, op.experts))]
             if op.scoring == "none":  # these are scores already, whose sum may be divided by
                 inputs[0] = np.abs(normal(0, _TOKENS, op.experts))
         case operators.MoeFuseDispatch():

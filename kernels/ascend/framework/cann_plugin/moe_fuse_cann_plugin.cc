@@ -121,7 +121,7 @@ domi::Status Combine(const ge::Operator& node, ge::Graph& graph) {
   return combine.Finish(graph, {0});
 }
 
-std::string Origin(const char* name) { return std::string("moe_fuse.ascend::1::MoeFuseCann") + name; }
+std::string Origin(const char* name) { return std::string("moe_fuse.ascend::2::MoeFuseCann") + name; }
 
 // `original_type` is how the parser finds the expansion again.
 domi::ParseParamByOpFunc Reader(const char* name, uint32_t inputs, uint32_t outputs) {

@@ -13,7 +13,9 @@ namespace moe_fuse {
 // The node's own domain, and the standard one for a model that may import no other.
 inline std::vector<ge::AscendString> OriginTypes(const std::string& type) {
   std::vector<ge::AscendString> origins;
-  origins.emplace_back(("moe_fuse.ascend::1::" + type).c_str());
+  for (int version = 1; version <= 2; ++version) {  // The second only added to the first.
+    origins.emplace_back(("moe_fuse.ascend::" + std::to_string(version) + "::" + type).c_str());
+  }
   for (int opset = 11; opset <= 18; ++opset) {
     origins.emplace_back(("ai.onnx::" + std::to_string(opset) + "::" + type).c_str());
   }
