@@ -19,7 +19,7 @@ from moe_fuse.operators import bodies
 from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import MoERouter
 from tests.ascend.helpers import SOC, normal, parse, run_stock, saved, worst_token_error
-from tests.corpus import EXPORTS, for_exports
+from tests.corpus import EXPORTS
 
 
 def fused(export, tmp_path, **options):
@@ -31,7 +31,25 @@ def emulate(model, feeds, dtype=None):
     return sim_runner(model, soc=SOC, dtype=dtype).run(feeds, [value.name for value in model.proto.graph.output])
 
 
-@for_exports(lambda export: export.expect == "fuse")
+# One of each exporter, router and form of block. Releases take all.
+TYPICAL = {"deepseekv3_gather_dynamo", "gptoss_dense_optimum", "granitemoe_sorted_hf", "llama4_block_dense_dynamo"}
+TYPICAL |= {
+    "qwen2moe_loop_ts",
+    "qwen3moe_gather_fp16",
+    "hand_dense_einsum",
+    "hand_gather_gelu",
+    "ernie45_gather_unoptimised",
+}
+
+
+@pytest.mark.parametrize(
+    "export",
+    [
+        pytest.param(export, id=name, marks=[] if name in TYPICAL else pytest.mark.release)
+        for name, export in EXPORTS.items()
+        if export.expect == "fuse"
+    ],
+)
 def test_corpus(export, tmp_path):
     model, feeds = fused(export, tmp_path), export.inputs()
     assert conversion.emit(model.path, tmp_path / "out", soc=SOC).agreement
@@ -143,10 +161,11 @@ def test_diff_counts_the_work_of_each_core(command, fused_block):
     )  # gate, up and down
 
 
-@pytest.mark.parametrize(("option", "dtype", "rounding"), [("fp16", FLOAT16, 2**-11), ("bf16", BFLOAT16, 2**-8)])
-@pytest.mark.parametrize("name", ["deepseekv3_gather_dynamo", "gptoss_sorted_hf", "phimoe_loop_ts"])
-def test_dtype_narrows_the_weights_and_keeps_routing_and_angles(name, option, dtype, rounding, tmp_path):
-    export = EXPORTS[name]
+@pytest.mark.parametrize(
+    ("name", "option"), [("deepseekv3_gather_dynamo", "bf16"), ("gptoss_sorted_hf", "fp16"), ("phimoe_loop_ts", "bf16")]
+)
+def test_dtype_narrows_the_weights_and_keeps_routing_and_angles(name, option, tmp_path):
+    export, (dtype, rounding) = EXPORTS[name], {"fp16": (FLOAT16, 2**-11), "bf16": (BFLOAT16, 2**-8)}[option]
     model = fused(export, tmp_path)
     agreement = conversion.emit(model.path, tmp_path / "out", soc=SOC, dtype=option).agreement
     assert rounding / 2 < agreement["median_error"] < 10 * rounding

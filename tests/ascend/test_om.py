@@ -43,6 +43,7 @@ def test_inputs_of_another_shape_are_refused(compare):
     assert outcome.status == 2 and "rules out x:1,6,32" in outcome.err
 
 
+@pytest.mark.release
 def test_a_missing_device_is_named(compare, monkeypatch):
     monkeypatch.setenv("NPU_COUNT", "0")
     outcome = compare()

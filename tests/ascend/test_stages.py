@@ -34,7 +34,7 @@ def weight_bytes(model):
 @pytest.mark.parametrize(
     ("shapes", "kind"),
     [
-        ({"input_shape": "input_ids:1,9"}, "static"),
+        pytest.param({"input_shape": "input_ids:1,9"}, "static", marks=pytest.mark.release),
         ({"input_shape": "input_ids:1,-1", "dynamic_dims": "1;9"}, "listed"),
         ({}, "ranged"),
     ],

@@ -3,9 +3,12 @@
 import os
 import sys
 
+import pytest
+
 from tests.ascend_kernels import builds
 
 
+@pytest.mark.release
 def test_fuzzing_finds_no_fault(tmp_path):
     flags = "-Og -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
     builds.build(builds.SOURCES, tmp_path, "moe_fuse_emulator", flags)
