@@ -32,7 +32,7 @@ class Emulated:
 
     def __init__(self, model: ModelFile, soc: str, dtype: ChipType | None) -> None:
         self.name = f"the Ascend emulator ({', '.join(filter(None, (soc, dtype)))}), not hardware"
-        draft = lower(model, dtype)
+        draft = lower(model, dtype, soc=soc)
         self._simulation = Simulation(draft.proto, draft.constants, soc)
 
     def run(self, feeds: Mapping[str, Array], names: Sequence[str]) -> list[Array]:

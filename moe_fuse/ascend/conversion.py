@@ -67,6 +67,7 @@ def emit(
     context: int | None = None,
     devices: int | None = None,
     weights: ChipWeights | None = None,
+    fused_layers: bool = True,
     progress: Progress = silent,
 ) -> Conversion:
     """Fills the folder `output` with all that ATC needs. If anything fails, an earlier output stays as it was."""
@@ -94,7 +95,9 @@ def emit(
                 language.check_cache(growing, fused, decoding)
             language.write_runner(Path(model), staged.path)
         progress("Lowering", 0, 0)
-        draft = lower(fused, dtype, allowed_operators, kernels)
+        draft = lower(fused, dtype, allowed_operators, kernels, soc=soc, fused_layers=fused_layers)
+        if not (generates or input_shape or dynamic_dims):
+            draft.notes += language.why_not_generating(Path(model))
         if free := left_free(shapes, input_shape):
             more = f" and {len(free) - 1} more" if free[1:] else ""
             draft.notes.append(f"Input {free[0]!r}{more} may still take any size; --input-shape can fix that too.")
@@ -103,6 +106,7 @@ def emit(
             listed_shapes=bool(shapes.listed),
             allowed=allowed_operators,
             obstacles=draft.obstacles,
+            soc=soc,
         ):
             raise preflight.PreflightError(problems)
         planned = stages.plan(draft, shapes, soc, devices)
@@ -111,7 +115,7 @@ def emit(
         progress("Writing the self-test", 0, 0)
         answers.write(staged.path, runs, *parts.parts_of(draft.proto, draft.types), driver.shared_flags(flags))
         by_stage = {stage.folder: driver.atc_flags(soc, stage.shapes, atc_flags) for stage, _ in planned}
-        folder.write_package(staged.path, soc, by_stage, kernels)
+        folder.write_package(staged.path, soc, by_stage, kernels, built_in=_has_built_in_nodes(draft))
         blocks, faster = recorded_blocks(fused.proto), _faster_options(fused, draft, dtype, shapes)
         outputs = [value.name for value in draft.proto.graph.output]
         conversion = Conversion(
@@ -129,6 +133,10 @@ def emit(
         (staged.path / folder.SUMMARY).write_text(json.dumps(dataclasses.asdict(conversion), indent=2))
         staged.publish(last=[str(path.relative_to(staged.path)) for path in paths])
     return conversion
+
+
+def _has_built_in_nodes(draft: Draft) -> bool:
+    return any(function.name not in operators.KERNELS for function in draft.proto.functions)
 
 
 def _write_stage(staged: StagedFolder, stage: Stage, model: onnx.ModelProto, draft: Draft, progress: Progress) -> Path:

@@ -31,6 +31,12 @@ def is_language_model(given: Path, source: ModelFile) -> bool:
     return (given / interface.MANIFEST).is_file() and has_growing_cache(source.proto)
 
 
+def why_not_generating(given: Path) -> list[str]:
+    """A note for an exported folder that `is_language_model` turned down."""
+    note = "This .om will not generate: that needs a cache that grows, as `moe-fuse export` writes with its defaults."
+    return [note] * (given / interface.MANIFEST).is_file()
+
+
 def prepare(
     export: Path, fused: ModelFile, context: int | None, dtype: ChipType | None
 ) -> tuple[ModelFile, Decoding, Shapes]:
@@ -54,7 +60,7 @@ def check_cache(original: ModelFile, fixed: ModelFile, decoding: Decoding) -> No
     answers = [session.run(feed, [interface.LOGITS])[0][:, -1:] for feed in feeds]
     session, empty = OnnxRuntime(fixed, kernels=True), InputMaker(fixed.proto).make(1, 0)
     for feed, expected in zip(feeds, answers, strict=True):
-        caches = {name: empty[name] for name in decoding.caches}
+        caches = {name: np.ones_like(empty[name]) for name in decoding.caches}  # as an earlier text would leave them
         for part in (np.s_[:, :-1], np.s_[:, -1:]):
             tokens = {name: feed[name][part] for name in (interface.IDS, interface.POSITIONS)}
             logits, *results = session.run(tokens | caches, [interface.LOGITS, *decoding.caches.values()])
@@ -63,8 +69,8 @@ def check_cache(original: ModelFile, fixed: ModelFile, decoding: Decoding) -> No
         if (error := token_errors(expected, logits).max()) <= tolerances.HALF:
             return
     raise CheckError(
-        f"with a 16-bit cache of fixed size this model's logits are off by {error:.1e}; try --dtype bf16, or export it "
-        "with --context"
+        f"with a 16-bit cache of fixed size this model's logits are off by {error:.1e}; try --dtype bf16, or give "
+        "--input-shape for an .om that does not generate"
     )
 
 

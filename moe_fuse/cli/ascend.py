@@ -46,6 +46,9 @@ def ascend(
     devices: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Cut the model by layers into DIR/stage0 and so on.")
     ] = None,
+    fused_layers: Annotated[
+        bool, typer.Option(help="Give attention, RMS norms and rotary embeddings to CANN's fused operators.")
+    ] = True,
     check: Annotated[bool, typer.Option(help="Run the lowered model beside the fused one, on the CPU.")] = True,
 ) -> None:
     """Converts an original or fused model to an .om for an Ascend Atlas A2, with our kernels for its MoE blocks.
@@ -77,6 +80,7 @@ def ascend(
                 context=context,
                 devices=devices,
                 weights=weights,
+                fused_layers=fused_layers,
                 progress=progress,
             )
     except preflight.PreflightError as error:
@@ -93,7 +97,7 @@ def ascend(
         words = [word for option, value in chosen.items() if value for word in (option, value)]
         words += [word for options in result.faster.values() for word in options]
         words += [word for kind in allow_op or () for word in ("--allow-op", kind)]
-        words += ["--kernels", kernels] * (kernels != "own")
+        words += ["--kernels", kernels] * (kernels != "own") + ["--no-fused-layers"] * (not fused_layers)
         words += ["--emit-only"] * emit_only + ["--no-check"] * (not check) + (["--", *atc_flags] if atc_flags else [])
         cost = "the slowest thing to ask of ATC" if len(result.faster) > 1 else "slow on an NPU"
         terminal.say(f"Using {' with '.join(result.faster)} is {cost}. For speed, and with your own sizes:", "yellow")

@@ -12,7 +12,7 @@ import moe_fuse
 from moe_fuse.ascend import conversion, generation
 from moe_fuse.errors import CheckError
 from moe_fuse.graph import edit, names
-from tests.ascend.helpers import SOC, normal, parse, worst_token_error
+from tests.ascend.helpers import SOC, normal, parse, run_stock, worst_token_error
 
 WORDS = 32
 # One attention head with a window of 12, whose values know their position.
@@ -34,17 +34,25 @@ GRAPH = """
     {layers}
     logits = MatMul(h2, head)
 }}"""
+# Each token adds the embedding of the one before, which is a running state.
+HYBRID = GRAPH.replace("past1) => (", "past1, float[B,1,32] past2) => (float[B,1,32] all2, ").replace(
+    "h0 = Add(e, wave)",
+    """
+    run = Concat<axis=1>(past2, e)  earlier = Slice(run, start, last, one)  all2 = Slice(run, last, end, one)
+    h0 = Sum(e, wave, earlier)""",
+)
 
 
-def save_export(folder, block, positions="position_ids"):
+def save_export(folder, block, positions="position_ids", text=GRAPH):
     """A folder as `moe-fuse export` writes it, of two layers around copies of a fused block."""
     weights = {name: normal(32, 32, number + 1)[..., 0] / 6 for number, name in enumerate(("key0", "key1", "head"))}
     numbers = {"zero": 0, "step": 1, "two": 2, "window": 12, "one": [1], "last": [-1], "never": np.float32(-1e9)}
+    numbers |= {"start": [0], "end": [1 << 40]}
     layers = "".join(LAYER.format(n=n, next=n + 1) for n in (0, 1))
     model = onnx.load(block)
     opset = next(entry.version for entry in model.opset_import if not entry.domain)
     graph = parse(
-        GRAPH.format(layers=layers, positions=positions),
+        text.format(layers=layers, positions=positions),
         opset,
         table=normal(WORDS, 32),
         rates=normal(32),
@@ -56,7 +64,8 @@ def save_export(folder, block, positions="position_ids"):
         graph.initializer.extend(copy.initializer)
         graph.node.extend([*copy.node, onnx.helper.make_node("Identity", [f"in{n}"], [copy.input[0].name])])
         graph.node.append(onnx.helper.make_node("Concat", [copy.output[0].name] * 2, [f"out{n}"], axis=2))
-        names.rename_values(graph, {f"past{n}": f"input.cache.{n}", f"all{n}": f"output.cache.{n}"})
+    for n, name in enumerate(("layers.0.keys", "layers.1.keys", "layers.2.conv_states.0")):
+        names.rename_values(graph, {f"past{n}": f"input.cache.{name}", f"all{n}": f"output.cache.{name}"})
     edit.prune(graph)
     model.graph.CopyFrom(graph)
     folder.mkdir(exist_ok=True)
@@ -101,6 +110,19 @@ def test_on_two_devices_only_tokens_and_logits_cross_the_bus(export, command, on
     assert command("generate", tmp_path, PROMPT, "--max-tokens", 5, "--backend", "om").out == expected
     monkeypatch.setenv("NPU_COUNT", "0")
     assert "cannot open NPU 0" in command("generate", tmp_path, PROMPT, "--backend", "om").err
+
+
+def test_a_hybrids_state_goes_from_call_to_call_and_starts_again(fused_block, tmp_path):
+    export = save_export(tmp_path / "export", fused_block, text=HYBRID)
+    conversion.emit(export, tmp_path / "out", soc=SOC, context=32)
+    ids, model = np.arange(3, 22)[None], generation.load(tmp_path / "out", "ascend-sim")
+    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": ids - 3}
+    feeds |= {f"input.cache.layers.{n}.keys": np.zeros((1, 1, 0, 32), np.float32) for n in (0, 1)}
+    feeds["input.cache.layers.2.conv_states.0"] = np.zeros((1, 1, 32), np.float32)
+    _, (expected,), *_ = run_stock(export / "model.onnx", feeds)
+    assert worst_token_error(model.feed(ids[0].tolist()), expected[-1:]) < 1e-2
+    model.reset()
+    assert worst_token_error(model.feed(ids[0, :2].tolist(), all_logits=True), expected[:2]) < 1e-2
 
 
 def test_a_model_that_counts_positions_by_its_cache_is_refused(fused_block, tmp_path):

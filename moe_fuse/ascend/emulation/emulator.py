@@ -15,9 +15,8 @@ from onnx import helper
 from moe_fuse.arrays import Array
 from moe_fuse.ascend.limits import CHIPS
 from moe_fuse.ascend.operators import DOMAIN, VERSION, Kernel
+from moe_fuse.choices import DEFAULT_SOC
 from moe_fuse.errors import CheckError, MoeFuseError
-
-DEFAULT_SOC = "Ascend910B3"
 
 
 class EmulatorError(CheckError):

@@ -10,10 +10,11 @@ from moe_fuse.ascend.choices import Kernels
 from moe_fuse.ascend.lowering.built_in import lower_to_built_in
 from moe_fuse.ascend.lowering.draft import ATC_DOMAIN, Draft, name_nodes
 from moe_fuse.ascend.lowering.experts import lower_fused_nodes
+from moe_fuse.ascend.lowering.fused_layers import fuse_layers
 from moe_fuse.ascend.lowering.precision import narrow
 from moe_fuse.ascend.lowering.rewriting import rewrite
 from moe_fuse.ascend.lowering.ties import tie_constant_outputs
-from moe_fuse.choices import ChipType
+from moe_fuse.choices import DEFAULT_SOC, ChipType
 from moe_fuse.files import ModelFile
 from moe_fuse.graph import edit, walk
 
@@ -24,14 +25,26 @@ _HALF_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
 
 
 def lower(
-    fused: ModelFile, dtype: ChipType | None = None, allowed: Collection[str] = (), kernels: Kernels = "own"
+    fused: ModelFile,
+    dtype: ChipType | None = None,
+    allowed: Collection[str] = (),
+    kernels: Kernels = "own",
+    *,
+    soc: str = DEFAULT_SOC,
+    fused_layers: bool = True,
 ) -> Draft:
     """What has no equivalent in the vocabulary stays, for the preflight to name."""
     draft = Draft(fused)
     rewrite(draft, allowed)
-    if dtype is not None:
-        narrow(draft, _HALF_TYPES[dtype])
-    (lower_fused_nodes if kernels == "own" else lower_to_built_in)(draft)
+    half = None if dtype is None else _HALF_TYPES[dtype]
+    if fused_layers:
+        fuse_layers(draft, soc, half)
+    if half is not None:
+        narrow(draft, half)
+    if kernels == "own":
+        lower_fused_nodes(draft)
+    else:
+        lower_to_built_in(draft, soc)
     edit.prune(draft.proto.graph)
     tie_constant_outputs(draft)
     name_nodes(draft.proto.graph)

@@ -1,7 +1,8 @@
 """Gives an exported language model a cache of fixed size, so that only the number of tokens varies between calls.
 
 The cache holds the latest positions at its end, and moves up with each call. What lies before the first token is
-masked, as padding on the left is. The graph works that mask out from the positions.
+masked, as padding on the left is. The graph works that mask out from the positions. A hybrid model's running state
+has a fixed size already, and the graph clears it for a call that starts at position 0.
 """
 
 import copy
@@ -12,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from moe_fuse.arrays import FLOAT32, DType
+from moe_fuse.arrays import DType
 from moe_fuse.generating import interface
 from moe_fuse.graph import edit, facts, names, walk
 from moe_fuse.operators.builder import Builder
@@ -35,20 +36,24 @@ def has_growing_cache(model: onnx.ModelProto) -> bool:
     """Whether this is a graph as `moe-fuse export` writes it by default."""
     types = {value.name: value.type for value in facts.fed_inputs(model.graph)}
     pasts = [name for name in types if name.startswith(interface.PAST)]
-    shapes = (facts.shape_of(types, name) or () for name in pasts)
+    shapes = [facts.shape_of(types, name) or [] for name in pasts]
     return (
-        bool(pasts)
+        any(map(_grows, shapes))
         and types.keys() - pasts == {interface.IDS, interface.MASK, interface.POSITIONS}
         and {interface.LOGITS, *map(interface.present_of, pasts)} <= {value.name for value in model.graph.output}
-        and all([size is None for size in shape[1:]] == [False, True, False] for shape in shapes)
+        and all(_grows(shape) or None not in shape[1:] for shape in shapes)
         and not any(operator_of(node) is CachedAttention for node in walk.nodes(model.graph))
     )
+
+
+def _grows(shape: list[int | None]) -> bool:
+    return [size is None for size in shape[1:]] == [False, True, False]
 
 
 def with_fixed_cache(
     model: onnx.ModelProto, context: int, steps: list[int], half: DType
 ) -> tuple[onnx.ModelProto, Decoding]:
-    """A float32 cache is stored as `half`. Each is flat, since ACL takes at most 128 axes over all inputs."""
+    """Float32 keys and values are stored as `half`. Caches are flat: ACL takes at most 128 axes over all inputs."""
     model = copy.deepcopy(model)
     graph, types = model.graph, {value.name: copy.copy(value.type) for value in model.graph.input}
     caches = {name: interface.present_of(name) for name in types if name.startswith(interface.PAST)}
@@ -60,17 +65,22 @@ def with_fixed_cache(
     for name in (interface.IDS, interface.POSITIONS):
         graph.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.INT64, [1, "tokens"]))
     _add_mask(builder, context)
+    goes_on = builder.op("Greater", builder.op("Gather", builder.op("Reshape", interface.POSITIONS, [-1]), 0), 0)
     last = builder.op("Slice", inner[interface.LOGITS], [-1], [_END], [1])
     builder.node("Cast", [last], [interface.LOGITS], to=onnx.TensorProto.FLOAT)
     graph.output.append(helper.make_tensor_value_info(interface.LOGITS, onnx.TensorProto.FLOAT, [1, 1, None]))
     shapes = {}
     for past, present in caches.items():
-        _, heads, _, width = (size or 0 for size in facts.shape_of(types, past) or ())
-        shape = shapes[inner[past]] = [1, heads, context, width]
-        own = types[past].tensor_type.elem_type
-        stored = helper.np_dtype_to_tensor_dtype(half) if facts.dtype_of(types, past) == FLOAT32 else own
-        builder.node("Reshape", [builder.op("Cast", past, to=own), shape], [inner[past]])
-        latest = builder.op("Slice", inner[present], [-context], [_END], [_POSITIONS_AXIS])
+        declared, own = facts.shape_of(types, past) or [], types[past].tensor_type.elem_type
+        shape = shapes[inner[past]] = [size or (context if axis else 1) for axis, size in enumerate(declared)]
+        if _grows(declared):
+            stored = helper.np_dtype_to_tensor_dtype(half) if own == onnx.TensorProto.FLOAT else own
+            kept = builder.op("Cast", past, to=own)
+            latest = builder.op("Slice", inner[present], [-context], [_END], [_POSITIONS_AXIS])
+        else:
+            stored, latest = own, inner[present]
+            kept = builder.op("Where", goes_on, past, builder.op("Cast", 0.0, to=own))
+        builder.node("Reshape", [kept, np.array(shape, np.int64)], [inner[past]])
         builder.node("Cast", [builder.op("Reshape", latest, [-1])], [present], to=stored)
         graph.input.append(helper.make_tensor_value_info(past, stored, [math.prod(shape)]))
         graph.output.append(helper.make_tensor_value_info(present, stored, [math.prod(shape)]))

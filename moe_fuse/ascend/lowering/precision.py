@@ -7,6 +7,7 @@ gains a 16-bit twin where a converted node reads or writes it; the casts that no
 from onnx import GraphProto, NodeProto, TensorProto, defs, helper, numpy_helper
 
 from moe_fuse.arrays import FLOAT32, DType
+from moe_fuse.ascend import operators
 from moe_fuse.ascend.lowering.draft import Draft
 from moe_fuse.ascend.lowering.vocabulary import OPSET
 from moe_fuse.errors import MoeFuseError
@@ -15,7 +16,7 @@ from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import DOMAIN
 
 HALF_KINDS = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-_PRODUCTS = {"MatMul", "Einsum", "Conv", "GroupedMatmul"}
+_PRODUCTS = {"MatMul", "Einsum", "Conv", "GroupedMatmul", "MoeFuseCannAttention"}
 # They give the same values whether rounding comes before or after them.
 _MOVES = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Expand", "Tile"}
 _MOVES |= {"Slice", "Split", "Concat", "Gather", "GatherND", "GatherElements"}
@@ -25,22 +26,21 @@ _SENSITIVE = {"MoERouter", "MoEDispatch", "TopK", "ArgMax", "ArgMin", "Cos", "Si
 
 
 def narrow(draft: Draft, dtype: DType) -> None:
-    nodes = list(walk.nodes(draft.proto.graph))
-    for node in nodes:
+    for node in walk.nodes(draft.proto.graph):
         own = facts.dtype_of(draft.types, node.input[0]) if node.op_type == "GroupedMatmul" else None
         if own is not None and own not in (FLOAT32, dtype):
             raise MoeFuseError(f"--dtype converts a float32 model, and this one is {own.name}; leave the option out")
-    kept = _sensitive_nodes(nodes)
+    kept = sensitive_nodes(draft.proto.graph)
     for graph in walk.graphs(draft.proto.graph):
         _Narrowing(draft, dtype, graph, kept).apply()
     edit.prune(draft.proto.graph)
 
 
-def _sensitive_nodes(nodes: list[NodeProto]) -> set[str]:
+def sensitive_nodes(graph: GraphProto) -> set[str]:
     """The names of the nodes that lead to a sensitive one, back to and including the nearest products."""
     values: set[str] = set()
     kept = set()
-    for node in reversed(nodes):
+    for node in reversed(list(walk.nodes(graph))):
         if node.op_type in _SENSITIVE:
             values.add(node.input[0])
         elif node.domain != DOMAIN and node.op_type not in _MEASURES and not values.isdisjoint(node.output):
@@ -62,11 +62,23 @@ class _Narrowing:
         wanted = self._nodes_read_narrow()
         nodes: list[NodeProto] = []
         for node in self._graph.node:
-            if node.op_type in _MEASURES and node.input[0] in self._born_narrow:
+            if (node.op_type in _MEASURES or self._narrows(node)) and node.input[0] in self._born_narrow:
                 node.input[0] = self._twins[node.input[0]]
+            elif self._widens(node):
+                self._twins[node.output[0]] = node.input[0]
             is_narrow = node.name in wanted or (self._may_convert(node) and self._follows_its_inputs(node))
             nodes += self._convert(node) if is_narrow else [node]
         edit.set_nodes(self._graph, nodes)
+
+    def _narrows(self, node: NodeProto) -> bool:
+        """The model's own casts, as around a 16-bit cache, need no way through float32."""
+        return self._cast_types(node) == [FLOAT32, self._dtype]
+
+    def _widens(self, node: NodeProto) -> bool:
+        return self._cast_types(node) == [self._dtype, FLOAT32]
+
+    def _cast_types(self, node: NodeProto) -> list[DType | None]:
+        return [facts.dtype_of(self._types, name) for name in (*node.input, *node.output) if node.op_type == "Cast"]
 
     def _floats(self, node: NodeProto) -> list[int]:
         """The positions of the inputs that would change type. Of a fused node, only the rows do."""
@@ -77,7 +89,7 @@ class _Narrowing:
         if node.name in self._kept or not self._floats(node):
             return False
         if node.domain or node.op_type not in _PRODUCTS | _MOVES:
-            return bool(node.domain == DOMAIN)
+            return node.domain == DOMAIN or (node.domain == operators.DOMAIN and node.op_type in _PRODUCTS)
         (constraint, *_) = defs.get_schema(node.op_type, OPSET).type_constraints
         return f"tensor({self._dtype.name})" in constraint.allowed_type_strs
 
@@ -91,7 +103,7 @@ class _Narrowing:
             if (node.op_type in _PRODUCTS or only_narrow) and self._may_convert(node):
                 wanted.add(node.name)
                 narrow_inputs = [node.input[position] for position in self._floats(node)]
-            if node.op_type not in _MEASURES:
+            if node.op_type not in _MEASURES and not self._narrows(node):
                 read_wide.update(name for name in walk.reads(node) if name not in narrow_inputs)
         return wanted
 

@@ -64,10 +64,18 @@ def write_generator(folder: Path) -> None:
     (folder / GENERATOR).chmod(0o755)
 
 
-def write_package(folder: Path, soc: str, atc_flags: Mapping[str, Sequence[str]], kernels: Kernels = "own") -> None:
-    """`atc_flags` are by stage. `ops/` is laid over a project that msopgen makes, whose build files vary by release."""
+def write_package(
+    folder: Path, soc: str, atc_flags: Mapping[str, Sequence[str]], kernels: Kernels = "own", built_in: bool = False
+) -> None:
+    """`atc_flags` are by stage. `ops/` is laid over a project that msopgen makes, whose build files vary by release.
+
+    `built_in` says that the model has nodes for CANN's own operators.
+    """
     for name in _PARTS[kernels]:
         shutil.copytree(_SOURCES / name, folder / OPERATORS / name, copy_function=shutil.copyfile)
+    if kernels == "own" and built_in:  # the project builds one folder of plugins
+        for plugin in (_SOURCES / "framework/cann_plugin").iterdir():
+            shutil.copyfile(plugin, folder / OPERATORS / "framework/onnx_plugin" / plugin.name)
     if kernels == "own":
         (folder / OPERATORS / "operators.json").write_text(json.dumps(operators.msopgen_description(), indent=2))
     for name in (RUNNER, SELFTEST):

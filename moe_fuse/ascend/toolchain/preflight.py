@@ -7,9 +7,11 @@ from typing import NamedTuple
 import onnx
 from onnx import NodeProto, TensorProto, defs
 
-from moe_fuse.ascend import limits, operators
+from moe_fuse.arrays import FLOAT16
+from moe_fuse.ascend import limits, operators, vendor
 from moe_fuse.ascend.lowering import ATC_DOMAIN, from_atc
 from moe_fuse.ascend.lowering.vocabulary import OPSET, VOCABULARY, outside
+from moe_fuse.choices import DEFAULT_SOC
 from moe_fuse.errors import CheckError
 from moe_fuse.graph import facts, walk
 
@@ -27,7 +29,8 @@ _ADVICE = {
         ),
         ("CachedAttention", "this file was made with --for cpu; convert the export that it was made from"),
         ("MoE QMoE", "this block was not fused: `moe-fuse inspect` says why"),
-        ("Loop Scan SequenceMap", "ATC reads no loop: export with the loop unrolled, or run it outside the model"),
+        ("Loop SequenceMap", "ATC reads no loop: export with the loop unrolled, or run it outside the model"),
+        ("Scan", "ATC reads no loop, so linear-attention and state-space layers can run only on the CPU, or unrolled"),
         (
             "QuantizeLinear DequantizeLinear DynamicQuantizeLinear MatMulInteger QLinearMatMul MatMulNBits "
             "GatherBlockQuantized DynamicQuantizeMatMul MatMulIntegerToFloat",
@@ -60,6 +63,7 @@ def find_problems(
     listed_shapes: bool = False,
     allowed: Collection[str] = (),
     obstacles: Mapping[str, str] | None = None,
+    soc: str = DEFAULT_SOC,
 ) -> list[Problem]:
     """`model` is as ATC will read it. `allowed` names the operators that the user vouches for.
 
@@ -73,9 +77,9 @@ def find_problems(
 
     problems = list(_model_problems(model))
     for node in nodes:
-        faults = [*_wiring_faults(node, imports, names), *_type_faults(node, types)]
+        faults = [*_wiring_faults(node, imports, names), *_type_faults(node, types, soc)]
         if node.domain == operators.DOMAIN:
-            faults += _kernel_faults(node, types)
+            faults += _kernel_faults(node, types, soc)
         elif node.op_type in allowed:
             faults += _allowed_faults(node)
         else:
@@ -108,10 +112,12 @@ def _wiring_faults(node: NodeProto, imports: dict[str, int], names: Counter[str]
         yield "ATC would wire its empty output to every empty input", "name the output"
 
 
-def _type_faults(node: NodeProto, types: facts.Types) -> Iterator[tuple[str, str]]:
+def _type_faults(node: NodeProto, types: facts.Types, soc: str) -> Iterator[tuple[str, str]]:
     kinds = {types[name].tensor_type.elem_type for name in (*node.input, *node.output) if name in types}
     if kind := max((kind for kind in kinds if kind > _NEWEST_TYPE or kind in _NOT_NUMBERS), default=0):
         yield f"Atlas A2 has no {TensorProto.DataType.Name(kind).lower()}", "export in float32, float16 or bfloat16"
+    if soc in limits.CHIPS_310P and TensorProto.BFLOAT16 in kinds:
+        yield "the 310P has no bfloat16", "start from a float32 model, with --dtype fp16"
 
 
 def _operator_faults(node: NodeProto, filled: set[str], obstacle: str | None) -> Iterator[tuple[str, str]]:
@@ -138,11 +144,15 @@ def _allowed_faults(node: NodeProto) -> Iterator[tuple[str, str]]:
             yield f"it has {newer[0]}, which opset {OPSET} lacks", f"export at opset {OPSET}"
 
 
-def _kernel_faults(node: NodeProto, types: facts.Types) -> Iterator[tuple[str, str]]:
-    op = operators.kernel_of(node)
-    if reason := limits.exceeded(op, [facts.shape_of(types, name) for name in node.input]):
+def _kernel_faults(node: NodeProto, types: facts.Types, soc: str) -> Iterator[tuple[str, str]]:
+    op, shapes = operators.kernel_of(node), [facts.shape_of(types, name) for name in node.input]
+    if reason := limits.exceeded(op, shapes):
         yield reason, "this block can run only on the CPU"
     found = [facts.dtype_of(types, name) for name in node.input]
+    if isinstance(op, vendor.MoeFuseCannGroupedMatmul) and found[1] is not None:  # any other has a way round
+        _, depth, _ = shapes[1] or (None, None, None)
+        if reason := limits.unfit(op, found[1], [[depth], shapes[1]], soc):
+            yield reason, "use an Atlas A2 or A3" if found[1] == FLOAT16 else "use --dtype fp16"
     known = [(position, dtype) for position, dtype in enumerate(found) if dtype is not None]
     if not any(all(signature[position] == dtype for position, dtype in known) for signature in op.signatures):
         yield f"no kernel takes the types {', '.join(map(str, found))}", "export in float32, float16 or bfloat16"

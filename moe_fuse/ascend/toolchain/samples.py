@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moe_fuse.arrays import FLOAT32, Array, DType, Shape
-from moe_fuse.ascend import operators, vendor
+from moe_fuse.ascend import operators, vendor, vendor_layers
 
 _SIZES = (3, 4, 5, 2, 2, 2, 2, 2)
 _TOKENS, _EXPERTS, _CHOICES, _DEPTH, _WIDTH = 37, 5, 2, 72, 48  # off the cube's multiples of 16
 _PADDED_DEPTH = 128
+_EVEN_DEPTH, _EVEN_WIDTH = 96, 64  # for CANN's operators, which take only such on the 310P
+_QUERIES, _HEAD_WIDTH = 5, 64
 _INT32 = np.dtype(np.int32)
 _OFFSETS = np.array([0, 1, 1, 20, 21, _TOKENS], _INT32)  # experts with one row, none and many
 
@@ -154,14 +156,31 @@ def kernel_inputs(op: operators.Kernel, dtypes: list[DType]) -> Inputs:
         case vendor.MoeFuseCannGating():
             inputs = [normal(0, _TOKENS, op.experts)]
         case vendor.MoeFuseCannRouting():
-            inputs = [normal(0, _TOKENS, _DEPTH), random.integers(op.experts, size=(_TOKENS, _CHOICES)).astype(_INT32)]
+            inputs = [
+                normal(0, _TOKENS, _EVEN_DEPTH),
+                random.integers(op.experts, size=(_TOKENS, _CHOICES)).astype(_INT32),
+            ]
         case vendor.MoeFuseCannGroupedMatmul():
-            weights, bias = normal(1, _EXPERTS, _DEPTH, _WIDTH), normal(3, _EXPERTS, _WIDTH)
-            inputs = [normal(0, _TOKENS, _DEPTH), Fixed(weights), _OFFSETS[1:].astype(np.int64), Fixed(bias)]
+            weights, bias = normal(1, _EXPERTS, _EVEN_DEPTH, _EVEN_WIDTH), normal(3, _EXPERTS, _EVEN_WIDTH)
+            inputs = [normal(0, _TOKENS, _EVEN_DEPTH), Fixed(weights), _OFFSETS[1:].astype(np.int64), Fixed(bias)]
         case vendor.MoeFuseCannCombine():
-            inputs = [normal(0, _TOKENS * _CHOICES, _WIDTH), order(_CHOICES), normal(2, _TOKENS, _CHOICES)]
+            inputs = [normal(0, _TOKENS * _CHOICES, _EVEN_WIDTH), order(_CHOICES), normal(2, _TOKENS, _CHOICES)]
+        case vendor_layers.MoeFuseCannRmsNorm():  # rows so small that epsilon counts
+            inputs = [
+                (normal(0, 2, _TOKENS, _WIDTH) * (op.epsilon**0.5 or 1)).astype(dtypes[0]),
+                Fixed(normal(1, _WIDTH)),
+            ]
+        case vendor_layers.MoeFuseCannRotary():
+            batch = 1 if op.interleaved else 2
+            inputs = [normal(0, batch, heads, _TOKENS, _HEAD_WIDTH) for heads in (3, 1, 1)]
+        case vendor_layers.MoeFuseCannAttention():
+            query = normal(0, 2, op.heads, _QUERIES, _HEAD_WIDTH) / (op.scale * _HEAD_WIDTH**0.5)
+            hidden = random.random((2, 1, _QUERIES, _TOKENS)) < np.linspace(0, 1, _TOKENS)
+            inputs = [query.astype(dtypes[0]), *normal(1, 2, 2, op.key_heads, _TOKENS, _HEAD_WIDTH), hidden]
         case operators.MoeFuseActivation() | vendor.MoeFuseCannSwiGlu():
-            inputs = [(4 * normal(0, _TOKENS, _WIDTH)).astype(dtypes[0])]
+            inputs = [
+                (4 * normal(0, _TOKENS, _EVEN_WIDTH if isinstance(op, vendor.BuiltIn) else _WIDTH)).astype(dtypes[0])
+            ]
         case _:
             inverse = order(_CHOICES).reshape(_TOKENS, _CHOICES)
             inputs = [normal(0, _TOKENS * _CHOICES, _WIDTH), inverse, normal(2, _TOKENS, _CHOICES)]

@@ -1,6 +1,9 @@
-// Maps the nodes of `--kernels cann` to CANN's built-in operators. It is host code, and no kernel is compiled.
+// Maps the nodes of `--kernels cann`, and those of the fused layers, to CANN's built-in operators. It is host code,
+// and no kernel is compiled.
 //
 // Operators are made by name and wired by name, since their headers and their lists of inputs change between releases.
+#include <cstring>
+
 #include "../onnx_plugin/moe_fuse_plugin.h"
 #include "graph/graph.h"
 #include "graph/operator_factory.h"
@@ -19,6 +22,13 @@ class Expansion {
     return value;
   }
 
+  float FloatAttribute(const std::string& name) const {
+    const uint32_t bits = static_cast<uint32_t>(Attribute((name + "_bits").c_str()));
+    float value = 0;
+    std::memcpy(&value, &bits, sizeof(value));
+    return value;
+  }
+
   ge::Operator Next(const char* input) {
     ge::Operator data = Create(input, "Data");
     data.SetAttr("index", static_cast<int64_t>(inputs_.size()));
@@ -27,6 +37,11 @@ class Expansion {
   }
 
   void Take(const char* input) { op.SetInput(input, Next(input), uint32_t{0}); }
+
+  void TakeBeforeLists(const char* input) {
+    Take(input);
+    ++lists_;
+  }
 
   void TakeList(const std::string& list) {
     op.DynamicInputRegisterByIndex(list.c_str(), 1, lists_++);
@@ -58,7 +73,7 @@ class Expansion {
 
   const ge::Operator& node_;
   std::vector<ge::Operator> inputs_;
-  size_t lists_ = 0;
+  size_t lists_ = 0;  // Where the next list goes among the operator's inputs.
 
  public:
   ge::Operator op;
@@ -121,15 +136,54 @@ domi::Status Combine(const ge::Operator& node, ge::Graph& graph) {
   return combine.Finish(graph, {0});
 }
 
+domi::Status RmsNorm(const ge::Operator& node, ge::Graph& graph) {
+  Expansion norm(node, "RmsNorm");
+  norm.Take("x");
+  norm.Take("gamma");
+  norm.op.SetAttr("epsilon", norm.FloatAttribute("epsilon"));
+  return norm.Finish(graph, {0});
+}
+
+domi::Status Rotary(const ge::Operator& node, ge::Graph& graph) {
+  Expansion rotary(node, "RotaryPositionEmbedding");
+  rotary.Take("x");
+  rotary.Take("cos");
+  rotary.Take("sin");
+  rotary.op.SetAttr("mode", rotary.Attribute("interleaved"));
+  return rotary.Finish(graph, {0});
+}
+
+// This operator picks the kernel for a prompt or for one token itself, so one graph serves both.
+domi::Status Attention(const ge::Operator& node, ge::Graph& graph) {
+  constexpr int64_t kWholeMask = 0, kFloat32Softmax = 0, kNoBand = INT32_MAX;
+  Expansion attention(node, "FusedInferAttentionScore");
+  attention.TakeBeforeLists("query");
+  attention.TakeList("key");
+  attention.TakeList("value");
+  if (attention.Attribute("has_mask")) {
+    attention.Take("atten_mask");
+  }
+  attention.op.SetAttr("num_heads", attention.Attribute("heads"));
+  attention.op.SetAttr("num_key_value_heads", attention.Attribute("key_heads"));
+  attention.op.SetAttr("scale", attention.FloatAttribute("scale"));
+  attention.op.SetAttr("input_layout", "BNSD");
+  attention.op.SetAttr("sparse_mode", kWholeMask);
+  attention.op.SetAttr("pre_tokens", kNoBand);
+  attention.op.SetAttr("next_tokens", kNoBand);
+  attention.op.SetAttr("inner_precise", kFloat32Softmax);
+  return attention.Finish(graph, {0});
+}
+
 std::string Origin(const char* name) { return std::string("moe_fuse.ascend::2::MoeFuseCann") + name; }
 
 // `original_type` is how the parser finds the expansion again.
 domi::ParseParamByOpFunc Reader(const char* name, uint32_t inputs, uint32_t outputs) {
   return [=](const ge::Operator& node, ge::Operator& call) {
     const domi::Status status = CopyAttributes(node, call);
-    int64_t has_bias = 0;
+    int64_t has_bias = 0, has_mask = 0;
     call.GetAttr("has_bias", has_bias);
-    call.DynamicInputRegister("x", inputs + static_cast<uint32_t>(has_bias));
+    call.GetAttr("has_mask", has_mask);
+    call.DynamicInputRegister("x", inputs + static_cast<uint32_t>(has_bias + has_mask));
     call.DynamicOutputRegister("y", outputs);
     call.SetAttr("original_type", Origin(name).c_str());
     return status;
@@ -153,4 +207,7 @@ MOE_FUSE_EXPAND(Routing, 2, 3);
 MOE_FUSE_EXPAND(GroupedMatmul, 3, 1);
 MOE_FUSE_EXPAND(SwiGlu, 1, 1);
 MOE_FUSE_EXPAND(Combine, 3, 1);
+MOE_FUSE_EXPAND(RmsNorm, 2, 1);
+MOE_FUSE_EXPAND(Rotary, 3, 1);
+MOE_FUSE_EXPAND(Attention, 3, 1);
 }  // namespace domi

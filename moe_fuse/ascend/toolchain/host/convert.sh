@@ -135,6 +135,10 @@ build_inputs() {
 }
 
 advice_for() {
+  if [[ $2 =~ FusedInferAttentionScore|RmsNorm|RotaryPositionEmbedding && $2 != *MoeFuse* ]]; then
+    echo "CANN's fused operator does not take this layer; convert again with --no-fused-layers, and please report it"
+    return
+  fi
   case $1 in
     E16005) echo "This ATC takes one opset import only; use the model.atc.onnx that moe-fuse wrote, unedited" ;;
     E16002 | E19010 | E13010 | EZ9010)

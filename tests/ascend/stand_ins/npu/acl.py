@@ -189,6 +189,9 @@ class Faulty(Simulation):
         for node in model.graph.node:
             if node.op_type == os.environ.get("NPU_BREAKS") and not node.domain:
                 node.ClearField("attribute")
+        for function in model.functions:
+            if function.name in os.environ.get("NPU_BREAKS", "").split():  # CANN's own operators run by their bodies
+                function.node[-1].op_type = "Neg"
         super().__init__(model, *arguments)
 
     def _run_ours(self, node, values):
