@@ -14,7 +14,7 @@ from moe_fuse.ascend.emulation.rounding import Reference
 from moe_fuse.ascend.lowering import from_atc
 from moe_fuse.ascend.toolchain import answers, examples
 from moe_fuse.ascend.toolchain.shapes import Shapes
-from moe_fuse.checking import tolerances
+from moe_fuse.checking import attention, tolerances
 from moe_fuse.checking.inputs import InputMaker
 from moe_fuse.checking.measures import token_errors
 from moe_fuse.checking.sessions import OnnxRuntime
@@ -68,11 +68,17 @@ class Written:
         fused, tolerance = self._fused, self._tolerance
         # The CPU kernels are the independent reference, unless --compute lets them round.
         rounds = any(each.name == "compute" for node in walk.nodes(fused.proto.graph) for each in node.attribute)
-        reference = OnnxRuntime(replace(fused, proto=_with_outputs(fused.proto, self._choices)), kernels=not rounds)
+        last_positions = attention.last_positions(fused.proto.graph)
+        names = list(dict.fromkeys([*self._outputs, *self._choices, *last_positions.values()]))
+        reference = OnnxRuntime(replace(fused, proto=_with_outputs(fused.proto, names)), kernels=not rounds)
         for seed in range(_ATTEMPTS):
             feed = InputMaker(fused.proto).make(_TOKENS, seed)
-            expected = reference.run(feed, self._outputs + self._choices)
-            agreement = _compare(expected, self._run(feed), len(self._outputs), tolerance)
+            values = dict(zip(names, reference.run(feed, names), strict=True))
+            expected, found = [values[name] for name in self._outputs + self._choices], self._run(feed)
+            for position, name in enumerate(self._outputs):
+                for side in (expected, found) if name in last_positions else ():
+                    side[position] = attention.written_part(side[position], values[last_positions[name]])
+            agreement = _compare(expected, found, len(self._outputs), tolerance)
             error = agreement["worst_error" if agreement["exact"] else "median_error"]
             if np.isfinite(agreement["worst_error"]) and error <= tolerance:
                 return agreement

@@ -154,10 +154,14 @@ def test_a_converted_model_is_not_converted_again(convert, tmp_path):
 
 
 def test_contrib_attention_is_named_with_advice(convert, tmp_path):
-    model = EXPORTS["gptoss_contrib_qmoe_int4"].path
+    proto = onnx.load(EXPORTS["gptoss_contrib_qmoe_int4"].path)
+    node = next(node for node in proto.graph.node if node.op_type == "GroupQueryAttention")
+    node.attribute.append(onnx.helper.make_attribute("smooth_softmax", 1))
+    onnx.save(proto, model := tmp_path / "smooth.onnx")
     outcome = convert("--emit-only", model=model)
     assert outcome.status == 1
     assert "node '/model/layers.0/attn/GroupQueryAttention'" in outcome.err and "moe-fuse export" in outcome.err
+    assert "since it has the attribute smooth_softmax" in outcome.err
     assert not (tmp_path / "out").exists()
     allowed = convert("--emit-only", "--allow-op", "GroupQueryAttention", model=model)
     assert allowed.status == 0

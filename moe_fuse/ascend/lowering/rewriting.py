@@ -83,7 +83,7 @@ class _Rewriting:
 
     def _apply_rule(self, site: Site) -> list[str] | None:
         node = site.original
-        if not node.domain and node.op_type in UNREAD and node.op_type in self._allowed:
+        if node.op_type in UNREAD and node.op_type in self._allowed:
             return None
         if rule := self._rules.get((node.domain, node.op_type)):
             return rule(site)

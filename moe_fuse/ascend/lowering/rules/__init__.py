@@ -2,6 +2,7 @@
 
 from moe_fuse.ascend.lowering.rules import (
     elementwise,
+    group_query,
     indexing,
     layers,
     products,
@@ -12,7 +13,7 @@ from moe_fuse.ascend.lowering.rules import (
 )
 from moe_fuse.ascend.lowering.site import Rule
 
-_MODULES = (elementwise, indexing, layers, products, quantised, reductions, shapes, windows)
+_MODULES = (elementwise, group_query, indexing, layers, products, quantised, reductions, shapes, windows)
 
 # By domain and operator. A module's table writes another domain as `domain::Operator`.
 RULES: dict[tuple[str, str], Rule] = {
@@ -24,3 +25,4 @@ RULES: dict[tuple[str, str], Rule] = {
 # No release is known to misread these, and ATC's own kernels would be faster, so `--allow-op` keeps them whole. Their
 # plugins are binary or were not read, and Einsum has no kernel but a closed graph pass.
 UNREAD = {"AveragePool", "BatchNormalization", "Conv", "Einsum", "LayerNormalization", "MaxPool"}
+UNREAD |= {"GroupQueryAttention"}  # for a user who has a plugin for it
