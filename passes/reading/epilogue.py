@@ -10,10 +10,18 @@ from moe_fuse.arrays import FLOAT_TYPES
 from moe_fuse.operators.definitions import GroupedMatmul
 from moe_fuse.passes.reading.router import unwidened
 from moe_fuse.passes.tracing.folding import limits_of
-from moe_fuse.passes.tracing.terms import Term
+from moe_fuse.passes.tracing.rows import REDUCTIONS, SOFTMAXES
+from moe_fuse.passes.tracing.terms import Term, subterms
 
 Attributes = dict[str, Any]
 _DIRECT = {"Relu": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh"}
+_EXACT = ("none", "relu", "relu2")
+# Through these, a change in an operand that is as small as rounding stays small.
+_CONTINUOUS = {
+    *("Abs", "Add", "Celu", "Clip", "Div", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Max"),
+    *("Min", "Mish", "Mul", "Neg", "Pow", "PRelu", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Sqrt", "Sub"),
+    *("Tanh", "Cast", "Where", "case", "part", "pick", "product", "row", *REDUCTIONS, *SOFTMAXES),
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,11 @@ class Layer:
     @property
     def row(self) -> Term:
         return self.halves[0].product.args[0]
+
+    @property
+    def approximates(self) -> bool:
+        """Each runtime has its own Sigmoid, and onnxruntime's reaches exactly 0 where the kernels' does not."""
+        return self.op.activation not in _EXACT
 
 
 def read_layer(value: Term) -> Layer | None:
@@ -53,6 +66,18 @@ def read_layer(value: Term) -> Layer | None:
             if layer := _layer(halves, attributes, result):
                 return layer
     return None
+
+
+def before_jumps(result: Term) -> set[Term]:
+    """What is compared, rounded to an integer or the like, before another product has mixed it."""
+    steps = subterms(result)
+    pending = [arg for t in steps if t.op not in _CONTINUOUS or t.dtype.kind in "biu" for arg in t.args if arg.indices]
+    found: set[Term] = set()
+    while pending:
+        if (value := pending.pop()) not in found and value.op != "product":
+            found.add(value)
+            pending += value.args
+    return found
 
 
 def _has_died_out(attributes: Attributes, floor: float) -> bool:

@@ -9,7 +9,7 @@ from moe_fuse.arrays import FLOAT32, FLOAT_TYPES, Array
 from moe_fuse.operators.definitions import MoECombine, MoEDispatch
 from moe_fuse.passes.declined import Declined, Diagnosed
 from moe_fuse.passes.description import Fused, Operand, Output, converted, standard
-from moe_fuse.passes.reading.epilogue import Layer, Linear, read_layer
+from moe_fuse.passes.reading.epilogue import Layer, Linear, before_jumps, read_layer
 from moe_fuse.passes.reading.per_token import INT32, PerToken, as_where, require_alike, step_of
 from moe_fuse.passes.reading.sources import Sources
 from moe_fuse.passes.reading.sums import Mixture, Slots
@@ -24,6 +24,7 @@ class PerChoice:
         self._count = len(mixture.ids)
         self._done: dict[Slots, Operand] = {}
         self._readers = Counter(arg for part in subterms(mixture.rows[0]) for arg in part.args)
+        self._before_jumps = before_jumps(mixture.rows[0])
         tables = [table[1] for index in mixture.ids if (table := algebra.function_of_id(index))]
         self.experts = max(int(table.max()) for table in tables) + 1
         self.plan = per_token.router_node or Fused(MoEDispatch(self.experts), {"ids": converted(self._ids(), INT32)})
@@ -91,7 +92,8 @@ class PerChoice:
     def _with_experts(self, terms: Slots) -> Operand:
         layers = [layer for t in terms if (layer := read_layer(t))]
         is_one_layer = len(layers) == len(terms) and len({layer.op for layer in layers}) == 1
-        if is_one_layer and self._holds_alone(terms[0], layers[0]):
+        would_show = is_one_layer and layers[0].approximates and terms[0] in self._before_jumps
+        if is_one_layer and not would_show and self._holds_alone(terms[0], layers[0]):
             return self._product(layers)
         if terms[0].op == "product" and terms[0].dtype not in FLOAT_TYPES:
             raise Diagnosed(f"the experts compute in {terms[0].dtype}; float32, float16 and bfloat16 are supported")

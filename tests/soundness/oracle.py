@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 
 import numpy as np
 import onnx
@@ -101,8 +102,9 @@ def disagreement(original, fused, feed, strict=False, as_declared=None):
             wrong &= _distances(rounded[number], actual) > tolerance
             # Where the original's own two answers lie about as far apart, an overflow or underflow decides.
             wrong &= _distances(expected, rounded[number]) < np.minimum(distances / 2, 1)
-        for turn in range(1, 0 if strict else _SHAKES):
-            if wrong.any() and (shaken := answers(original, _shaken(feed, turn, rounding))):
+        originals = [original, *(as_declared()[:1] if rounded else ())]
+        for session, turn in itertools.product(originals, range(1, 0 if strict else _SHAKES)):
+            if wrong.any() and (shaken := answers(session, _shaken(feed, turn, rounding))):
                 moved = shaken[number]
                 wrong &= moved.shape == expected.shape and _distances(expected, moved) < distances / 2
         if wrong.any():

@@ -281,6 +281,19 @@ def product_minus_its_mean_over_slots():
 
 
 @case
+def hidden_units_tested_for_zero():
+    """A unit that is exactly zero becomes one. Shown by large rows, where onnxruntime's Sigmoid reaches zero."""
+    net = Net()
+
+    def expert(rows, gate, up, down):
+        gated = net.MatMul(rows, gate)
+        hidden = net.Mul(net.Mul(gated, net.Sigmoid(gated)), net.MatMul(rows, up))
+        return net.MatMul(net.Where(net.Equal(hidden, 0.0), 1000.0, net.Tanh(hidden)), down)
+
+    return net.case(net.gather(*net.route(), expert=expert), {"x": net.feed(6)["x"] * 40}, must_fuse=True)
+
+
+@case
 def legacy_contrib_shapes():
     """com.microsoft::MoE with its weights declared in the older order, [E,width,hidden]. Shown by any feed."""
     net = Net(hidden=32)
