@@ -92,7 +92,7 @@ def has_experts(statics: Statics, seed: Seed, feeds_seed: Callable[[Node], bool]
     if seed.node.op in contrib.OPERATORS or _gathers_matrices(statics, seed.node):
         return True
     start = graph.data_consumers(seed.given_ids) if seed.given_ids else [seed.node]
-    if not (_spreads_ids(graph, start) if seed.given_ids else gate_of(graph, seed)):
+    if not (_spreads_ids(statics, start) if seed.given_ids else gate_of(graph, seed)):
         return False
     met: list[Node] = []
     for node in _walk(start, lambda node: [] if is_product(node) else _after(graph, node)):
@@ -103,8 +103,9 @@ def has_experts(statics: Statics, seed: Seed, feeds_seed: Callable[[Node], bool]
     return any(_has_weights(graph, node) for node in upstream)
 
 
-def _spreads_ids(graph: Graph, readers: list[Node]) -> bool:
+def _spreads_ids(statics: Statics, readers: list[Node]) -> bool:
     """Token ids and masks meet weights too, but they are neither sorted nor scattered by."""
+    graph = statics.graph
     uses = _walk(
         readers,
         lambda node: (
@@ -113,7 +114,15 @@ def _spreads_ids(graph: Graph, readers: list[Node]) -> bool:
             else []
         ),
     )
-    return any(node.op in ("ScatterElements", "TopK") for node in uses)
+    return any(
+        node.op == "TopK" or (node.op == "ScatterElements" and not _marks_positions(statics, node)) for node in uses
+    )
+
+
+def _marks_positions(statics: Statics, scatter: Node) -> bool:
+    """As sparse attention does. The number of experts is never an open size."""
+    target, axis = statics.outline(scatter.inputs[0]), scatter.attributes.get("axis", 0)
+    return bool(target and -len(target.shape) <= axis < len(target.shape) and not isinstance(target.shape[axis], int))
 
 
 def _choosing(statics: Statics, node: Node) -> Seed | None:

@@ -73,3 +73,13 @@ def test_a_finite_mask_before_a_softmax_is_named(tmp_path):
     best, ids = net.top_k(net.logits)
     masked = net.ScatterElements(net.Expand(-1e4, net.Shape(net.logits)), ids, best, axis=1)
     assert "-10000, not minus infinity" in _check(net, net.dense(net.Softmax(masked)), tmp_path, "declined")["reason"]
+
+
+def test_ids_that_mark_positions_are_no_block(tmp_path):
+    """Sparse attention lets each token see a few others."""
+    net = Net()
+    scores = net.MatMul(net.MatMul(net.x, net.random(16, 16)), net.Transpose(net.x))
+    seen = net.Abs(_with_ids(net, "seen", "tokens", 2))
+    mask = net.ScatterElements(net.Expand(-1e9, net.Shape(scores)), seen, net.Expand(0.0, net.Shape(seen)), axis=1)
+    report, _ = fuse(net.case(net.MatMul(net.Softmax(net.Add(scores, mask)), net.x)).model, tmp_path)
+    assert report["blocks"] == []
