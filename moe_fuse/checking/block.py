@@ -150,8 +150,8 @@ class _Trial:
             raise _unchecked(self._failures[0])
         if unsound := self._reached - self._compared:
             raise Veto(
-                f"the original gives no finite result with {len(unsound)} of its {self._experts} experts, "
-                "so a fusion cannot be checked"
+                f"the original's result is not all finite on any probe that reaches {len(unsound)} of its "
+                f"{self._experts} experts, so a fusion cannot be checked"
             )
 
     def notes(self) -> Iterator[str]:

@@ -70,7 +70,9 @@ def _computes_in_bfloat16(model: onnx.ModelProto, rounded: set[str]) -> bool:
     """Values that are only stored or rounded so, and cast before their use, do not count."""
     declared = (value.type.tensor_type.elem_type for value in (*model.graph.input, *model.graph.output))
     stored = {t.name for graph in walk.graphs(model) for t in graph.initializer if t.data_type == _BFLOAT16}
-    return _BFLOAT16 in declared or any(
+    if _BFLOAT16 in declared or any(value.name in rounded for value in model.graph.output):
+        return True
+    return any(
         (node.op_type != "Cast" and not rounded.isdisjoint(node.input))
         or (node.op_type in ("Add", "Einsum", "Gemm", "MatMul", "Mul") and not stored.isdisjoint(node.input))
         for node in walk.nodes(model)

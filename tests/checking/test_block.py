@@ -84,7 +84,7 @@ def test_an_expert_that_can_never_be_chosen_is_noted(opened):
 def test_a_reference_that_is_not_finite_is_no_agreement(fault, opened):
     subject = Block(opened)
     subject.weights[3, 0, 0] = fault
-    with pytest.raises(Veto, match="no finite result"):
+    with pytest.raises(Veto, match="not all finite"):
         subject.check()
 
 
