@@ -23,6 +23,8 @@ STORAGES = [
         for weights in ("int8", "int4", (8, 32), (4, 16), (4, 96), (8, 4096), (4, 4096), (8, 24), (4, 5))
         for compute in ("fp32", "int8")
     ],
+    *[(weights, "fp32", False) for weights in ("fp8", "mxfp4", (8, 48, "floating"), (4, 5, "floating"))],
+    *[(weights, "int8", False) for weights in ("mxfp4", (4, 64, "floating"))],
 ]
 # The error of one product, as a share of |x|·|w|: three standard deviations of rounding each input, over long sums.
 PRODUCT_ERROR = {"fp32": 2.0**-21, "bf16": 2.0**-8, "int8": 2.0**-6}
@@ -128,16 +130,18 @@ def store(rng, op, experts, storage):
     if isinstance(weights, str):
         matrices = [rng.standard_normal(shape, np.float32) * size for _ in range(experts)]
     else:
-        (bits, block_size), weights = weights, "auto"
+        (bits, block_size, *floating), weights = weights, "auto"
         blocks = (shape[0], -(-shape[1] // block_size))
-        scale_type, zero_points = pick(rng, FLOAT_TYPES), rng.random() < 0.5
+        scale_type, zero_points = pick(rng, FLOAT_TYPES), rng.random() < 0.5 and not floating
+        codes = np.setdiff1d(np.arange(2**bits), [0x7F, 0xFF] if floating else []).astype(np.uint8)
         matrices = [
             Quantised(
-                rng.integers(0, 2**bits, shape, np.uint8),
+                rng.choice(codes, shape),
                 (rng.uniform(1, 3, blocks) * size / 2**bits).astype(scale_type).astype(np.float32),
                 rng.integers(0, 2**bits, blocks, np.uint8) if zero_points else None,
                 bits,
                 block_size,
+                bool(floating),
             )
             for _ in range(experts)
         ]
@@ -210,12 +214,31 @@ def large_output_case(rng, storage):
     return heights_case(rng, storage, GroupedMatmul(20, 1040), [3, 1010])
 
 
-def extreme_case(bits, zero_points):
+def every_code_case(bits, rows):
+    """Each floating code alone in a matrix of ones, so that the products are exact."""
+    codes = np.setdiff1d(np.arange(2**bits), [0x7F, 0xFF]).astype(np.uint8)
+    matrices = np.full((len(codes), 1, 8), {8: 0x38, 4: 2}[bits], np.uint8)
+    matrices[np.arange(len(codes)), 0, codes % 7] = codes
+    matrices = [Quantised(np.tile(m, (32, 1)), np.ones((32, 1), np.float32), None, bits, 32, True) for m in matrices]
+    storage = choose_storage(GroupedMatmul(8, 32), matrices, "auto", "fp32", False)
+    weights, scales, _ = zip(*map(storage.pack, matrices), strict=True)
+    x, offsets = np.ones((len(codes) * rows, 8), np.float32), np.arange(len(codes) + 1, dtype=np.int32) * rows
+    expected = np.repeat(codes.view({8: ml_dtypes.float8_e4m3fn, 4: ml_dtypes.float4_e2m1fn}[bits]), rows)
+
+    def check(outputs):
+        np.testing.assert_array_equal(outputs[0][:, 0], expected.astype(np.float32) + 7)
+
+    inputs = {"x": x, "offsets": offsets, "weights": np.stack(weights), "scales": np.stack(scales)}
+    return Case(GroupedMatmul, storage.op.attributes(), inputs, [np.float32], check)
+
+
+def extreme_case(bits, zero_points, floating=False):
     """The largest codes by the largest inputs, where an integer sum would overflow or saturate."""
     op, signs = GroupedMatmul(512, 2), np.repeat([[1], [-1]], 8, 0)
     if bits:
-        codes = np.repeat([[0], [2**bits - 1]], 512, 1).astype(np.uint8)
-        matrix = Quantised(codes, np.ones((2, 1), np.float32), codes[::-1, :1] if zero_points else None, bits, 512)
+        codes = np.repeat([[7 if floating else 0], [2**bits - 1]], 512, 1).astype(np.uint8)
+        zeros = codes[::-1, :1] if zero_points else None
+        matrix = Quantised(codes, np.ones((2, 1), np.float32), zeros, bits, 512, floating)
     else:
         matrix = np.repeat([[-1], [1]], 512, 1).astype(BFLOAT16)
     storage = choose_storage(op, [matrix], "auto", "int8" if bits else "bf16", False)
@@ -260,7 +283,8 @@ def random_cases(rng, repeats):
 
 
 def extreme_cases():
-    return list(itertools.starmap(extreme_case, [(0, False), (4, False), (4, True), (8, False), (8, True)]))
+    kinds = [(0, False), (4, False), (4, True), (8, False), (8, True), (4, False, True)]
+    return [*itertools.starmap(extreme_case, kinds), *(every_code_case(b, rows) for b in (4, 8) for rows in (1, 9))]
 
 
 def valid_cases(seed, repeats):

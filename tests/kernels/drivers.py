@@ -19,17 +19,23 @@ LADDERS = {
     "x86_64": ["portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16"],
     "aarch64": ["portable", "neon", "neon_dot", "neon_bf16"],
 }
+# The levels whose code one shares.
+BASES = {"avx2_vnni": ["avx2"], "avx512_vnni": ["avx512"], "avx512_bf16": ["avx512_vnni", "avx512"]}
+BASES |= {"neon_dot": ["neon"], "neon_bf16": ["neon_dot", "neon"]}
 
 
 def host_levels():
     ladder = LADDERS[platform.machine()]
+    if "avx_vnni" in Path("/proc/cpuinfo").read_text().split():  # the one level that is no rung
+        ladder = [*ladder[:2], "avx2_vnni", *ladder[2:]]
     return ladder[: ladder.index(runtime.cpu_level()) + 1]
 
 
 class Driver:
     def __init__(self, folder, levels, flags, *definitions, launcher=()):
         """`flags` replace the optimisation flags, unless they are None."""
-        definitions += ("CMAKE_BUILD_TYPE=Release", "CMAKE_COMPILE_WARNING_AS_ERROR=ON", f"LEVELS={';'.join(levels)}")
+        built = ";".join(needed for level in levels for needed in (level, *BASES.get(level, ())))
+        definitions += ("CMAKE_BUILD_TYPE=Release", "CMAKE_COMPILE_WARNING_AS_ERROR=ON", f"LEVELS={built}")
         options = [f"-D{definition}" for definition in definitions]
         if flags is not None:
             options.append(f"-DCMAKE_CXX_FLAGS_RELEASE={flags}")

@@ -7,6 +7,7 @@ from moe_fuse.operators import reference
 from moe_fuse.operators.definitions import CachedAttention, DenseGather, DenseMatmul, GroupedMatmul
 from moe_fuse.operators.storage import Packed, unpack
 from tests.kernels.cases import Case, assert_within, matmul_case, maybe, pick, store
+from tests.kernels.chain_cases import chain_case
 
 STORAGES = [(weights, "fp32", False) for weights in ("fp32", "fp16", "bf16", "int8", "int4")]
 
@@ -79,4 +80,5 @@ def random_cases(rng, repeats):
         *(dense_matmul_case(rng, storage) for storage in [*STORAGES, ("int4", "int8", False)] * repeats),
         *(dense_gather_case(rng, storage) for storage in STORAGES * repeats),
         *(attention_case(rng) for _ in range(12 * repeats)),
+        *(chain_case(rng) for _ in range(8 * repeats)),
     ]

@@ -1,4 +1,4 @@
-"""The levels that the host may lack: the other architecture's on QEMU, and AVX-512's on SIMDe. Neither is hardware."""
+"""Levels that the host may lack: the other architecture's on QEMU, and newer ones on SIMDe. Neither is hardware."""
 
 import platform
 import shutil
@@ -16,7 +16,8 @@ OTHER = {
     "aarch64": ("x86_64", {"max": 2, "Nehalem": 1}),
 }
 # These levels differ from the one before them only in some kinds of arithmetic.
-NEW_ARITHMETIC = {"neon_dot": ["int8"], "neon_bf16": ["bf16"], "avx512_vnni": ["int8", "bf16"], "avx512_bf16": ["bf16"]}
+NEW_ARITHMETIC = {"neon_dot": ["int8"], "neon_bf16": ["bf16"], "avx512_bf16": ["bf16"]}
+NEW_ARITHMETIC |= dict.fromkeys(["avx2_vnni", "avx512_vnni"], ("int8", "bf16"))
 
 
 def check_levels(driver):
@@ -50,8 +51,8 @@ def test_the_other_architecture(tmp_path):
     platform.machine() != "x86_64" or not Path("/usr/include/simde").is_dir(), reason="needs x86-64 and libsimde-dev"
 )
 @pytest.mark.release
-def test_avx512_on_simde(tmp_path):
-    lacking = LADDERS["x86_64"][len(host_levels()) :]
+def test_newer_x86_levels_on_simde(tmp_path):
+    lacking = [level for level in [*LADDERS["x86_64"], "avx2_vnni"] if level not in host_levels()]
     if not lacking or "avx2" in lacking:
         pytest.skip("this CPU has every level, or too few to emulate the rest")
     check_levels(Driver(tmp_path, lacking, "-Og", "MOE_FUSE_EMULATE_AVX512=ON"))

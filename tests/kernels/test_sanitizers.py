@@ -18,7 +18,19 @@ REALS = (np.nan, np.inf, -np.inf, 0.0, -1e38, 1e38)
 def damage_attribute(rng, attributes, inputs):
     if attributes:
         name = pick(rng, list(attributes))
-        words = ("plain", "panels", "bf16", "int8", "fp32", "none", "nonsense")
+        words = (
+            "plain",
+            "panels",
+            "fp8_panels",
+            "mxfp4_panels",
+            "+0+1",
+            "+9",
+            "bf16",
+            "int8",
+            "fp32",
+            "none",
+            "nonsense",
+        )
         kind = type(attributes[name]) if rng.random() < 0.9 else pick(rng, (int, float, str))
         attributes[name] = pick(rng, {int: INTEGERS, float: REALS, str: words}[kind])
 

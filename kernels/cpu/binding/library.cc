@@ -52,6 +52,7 @@ struct Signature {
   // Nodes that need different function bodies are named GroupedMatmul, GroupedMatmul_2 and so on. Each name adds to the
   // time that it takes to open a session. `Operator.names` in operators/definitions.py is the same number.
   int names = 8;
+  bool is_variadic = false;  // it has any number of its one input, and of its one output
 };
 
 // onnxruntime infers an output's type by finding the signature that the inputs match, so each type has its own.
@@ -66,6 +67,7 @@ std::vector<Signature> Signatures() {
     all.push_back({"DenseMatmul", {x, kAny, kAny}, 2, {x}, InferDenseMatmul, 32});
   }
   all.push_back({"DenseGather", {Type::kInt64, kAny, kAny}, 2, {kFloat}, InferDenseGather});
+  all.push_back({"Chain", {kAny}, 1, {kFloat}, nullptr, 1, true});
   for (const Type cache : {kFloat, Type::kFloat16}) {
     const std::vector inputs = {kFloat, kFloat, kFloat, cache, cache, Type::kBool, kFloat, kFloat, kFloat};
     all.push_back({"CachedAttention", inputs, 6, {kFloat, cache, cache}, InferAttention});
@@ -91,12 +93,17 @@ struct Registration : ort::CustomOp {
     GetInputTypeCount = [](const CustomOp* op) { return Of(op).inputs.size(); };
     GetInputType = [](const CustomOp* op, size_t i) { return static_cast<int>(Of(op).inputs[i]); };
     GetInputCharacteristic = [](const CustomOp* op, size_t i) {
-      return i < Of(op).required_inputs ? ort::kRequired : ort::kOptional;
+      return Of(op).is_variadic ? ort::kVariadic : i < Of(op).required_inputs ? ort::kRequired : ort::kOptional;
     };
     GetInputMemoryType = [](const CustomOp*, size_t) { return ort::kDefaultMemory; };
     GetOutputTypeCount = [](const CustomOp* op) { return Of(op).outputs.size(); };
     GetOutputType = [](const CustomOp* op, size_t i) { return static_cast<int>(Of(op).outputs[i]); };
-    GetOutputCharacteristic = [](const CustomOp*, size_t) { return ort::kRequired; };
+    GetOutputCharacteristic = [](const CustomOp* op, size_t) {
+      return Of(op).is_variadic ? ort::kVariadic : ort::kRequired;
+    };
+    GetVariadicInputMinArity = GetVariadicOutputMinArity = [](const CustomOp*) { return 1; };
+    GetVariadicInputHomogeneity = [](const CustomOp*) { return 0; };
+    GetVariadicOutputHomogeneity = [](const CustomOp*) { return 1; };
 
     CreateKernelV2 = [](const CustomOp* op, const ort::Slot* table, const ort::KernelInfo* node, void** kernel) {
       const ort::Api api{table};

@@ -24,7 +24,7 @@ struct ShapeInferContext;
 struct OpAttr;
 
 constexpr int kInvalidArgument = 2;
-constexpr int kRequired = 0, kOptional = 1;
+constexpr int kRequired = 0, kOptional = 1, kVariadic = 2;
 constexpr int kDefaultMemory = 0;
 constexpr int kIntAttribute = 1;
 
@@ -97,7 +97,10 @@ struct CustomOp {
   int (*GetInputCharacteristic)(const CustomOp*, size_t);
   int (*GetOutputCharacteristic)(const CustomOp*, size_t);
   int (*GetInputMemoryType)(const CustomOp*, size_t);
-  Slot GetVariadicInputMinArity, GetVariadicInputHomogeneity, GetVariadicOutputMinArity, GetVariadicOutputHomogeneity;
+  int (*GetVariadicInputMinArity)(const CustomOp*);
+  int (*GetVariadicInputHomogeneity)(const CustomOp*);
+  int (*GetVariadicOutputMinArity)(const CustomOp*);
+  int (*GetVariadicOutputHomogeneity)(const CustomOp*);
   Status* (*CreateKernelV2)(const CustomOp*, const Slot*, const KernelInfo*, void**);
   Status* (*KernelComputeV2)(void*, KernelContext*);
   Status* (*InferOutputShapeFn)(const CustomOp*, ShapeInferContext*);

@@ -39,7 +39,7 @@ class SessionHost final : public Host {
 
   void* Output(int index, Type type, const Shape& shape) override {
     ort::Value* value = nullptr;
-    Check(api_, api_.KernelContext_GetOutput(context_, index, shape.data(), shape.size(), &value));
+    Check(api_, api_.KernelContext_GetOutput(context_, index, shape.begin(), shape.size(), &value));
     Require(value, "an output is missing");
     const Tensor output = View(value);
     Require(output.type == type, "an output has the wrong element type");
@@ -81,16 +81,16 @@ class SessionHost final : public Host {
     Check(api_, api_.GetTensorMutableData(const_cast<ort::Value*>(value), &data));
     if (const int64_t* sizes = nullptr; peek_shape) {
       Check(api_, peek_shape(value, &type, &sizes, &rank));
-      return {static_cast<Type>(type), Shape(sizes, sizes + rank), data};
+      return {static_cast<Type>(type), Shape(std::span(sizes, rank)), data};
     }
     ort::TensorInfo* info = nullptr;
     Check(api_, api_.GetTensorTypeAndShape(value, &info));
     const std::unique_ptr<ort::TensorInfo, void (*)(ort::TensorInfo*)> owned(info, api_.ReleaseTensorTypeAndShapeInfo);
     Check(api_, api_.GetTensorElementType(info, &type));
     Check(api_, api_.GetDimensionsCount(info, &rank));
-    Shape shape(rank);
+    std::vector<int64_t> shape(rank);
     Check(api_, api_.GetDimensions(info, shape.data(), rank));
-    return {static_cast<Type>(type), std::move(shape), data};
+    return {static_cast<Type>(type), Shape(shape), data};
   }
 
   const ort::Api& api_;

@@ -38,7 +38,7 @@ class ShapeContext {
     size_t found = 0;
     if (info) Check(api_, api_.GetDimensionsCount(info, &found));
     if (found != rank) return UnknownSize();
-    Shape values(rank);
+    std::vector<int64_t> values(rank);
     std::vector<const char*> symbols(rank, "");
     Check(api_, api_.GetDimensions(info, values.data(), rank));
     Check(api_, api_.GetSymbolicDimensions(info, symbols.data(), rank));
@@ -66,7 +66,7 @@ class ShapeContext {
   }
 
   void SetOutput(size_t index, Type type, const std::vector<Size>& sizes) const {
-    Shape values;
+    std::vector<int64_t> values;
     std::vector<const char*> symbols;
     for (const Size& size : sizes) {
       values.push_back(size.value);

@@ -23,7 +23,7 @@ AttentionJob CheckedJob(const CachedAttention& op, const Host& host) {
   const Tensor query = host.Input(op.kQuery), key = host.Input(op.kKey), value = host.Input(op.kValue);
   const Tensor visible = host.Input(op.kVisible), cos = host.Input(op.kCos), sin = host.Input(op.kSin);
   const Tensor sinks = host.Input(op.kSinks);
-  RequireTensor("query", query, Type::kFloat32, Shape(4, kAnyExtent));
+  RequireTensor("query", query, Type::kFloat32, {kAnyExtent, kAnyExtent, kAnyExtent, kAnyExtent});
   const int64_t batch = query.shape[0], tokens = query.shape[1], heads = query.shape[2], width = query.shape[3];
   RequireExtent("the batch", batch);
   RequireExtent("the number of tokens", tokens);
@@ -86,13 +86,13 @@ std::vector<Sight> FindSights(const AttentionJob& job, const uint8_t* visible, i
 }
 
 void AttendByQueries(const Level& level, const AttentionJob& job, Host& host) {
-  const int64_t blocks = CeilDiv(job.tokens * job.Group(), level.query_block);
+  const int64_t blocks = CeilDiv(job.tokens * job.Group(), level.rows.query_block);
   std::atomic<int64_t> next = 0;
   const int64_t count = job.batch * job.cached_heads * blocks;
   host.ParallelFor(std::min<int64_t>(host.Threads(), count), [&](int64_t) {
     // Later tokens see more, so they go first.
     for (int64_t task = next++; task < count; task = next++)
-      level.attend_block(job, task / blocks, (blocks - 1 - task % blocks) * level.query_block);
+      level.rows.attend_block(job, task / blocks, (blocks - 1 - task % blocks) * level.rows.query_block);
   });
 }
 
@@ -123,7 +123,7 @@ void AttendByPositions(const Level& level, const AttentionJob& job, Host& host) 
     Sight part = job.sights[token];
     part.begin += task % segments * length;
     part.end = std::min(part.end, part.begin + length);
-    level.attend_segment(job, token, task / segments % job.cached_heads, part, &partials[task * group * size]);
+    level.rows.attend_segment(job, token, task / segments % job.cached_heads, part, &partials[task * group * size]);
   });
   for (int64_t query = 0; query < tokens * job.heads; ++query) {
     const float* first = &partials[(query / group * segments * group + query % group) * size];
@@ -148,10 +148,10 @@ void CachedAttention::Run(const Level& level, Host& host) const {
 
   const int64_t heads = job.batch * job.cached_heads;
   if (job.tokens * job.Group() >= kManyQueries && job.tokens > 1) {
-    host.ParallelFor(heads, [&](int64_t head) { level.extend_cache(job, head); });
+    host.ParallelFor(heads, [&](int64_t head) { level.rows.extend_cache(job, head); });
     AttendByQueries(level, job, host);
   } else {
-    for (int64_t head = 0; head < heads; ++head) level.extend_cache(job, head);
+    for (int64_t head = 0; head < heads; ++head) level.rows.extend_cache(job, head);
     AttendByPositions(level, job, host);
   }
 }

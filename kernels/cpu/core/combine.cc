@@ -1,6 +1,4 @@
 // MoECombine.
-#include <algorithm>
-
 #include "core/level.h"
 
 namespace moe_fuse {
@@ -25,11 +23,7 @@ void Combine::Run(const Level& level, Host& host) const {
       .k = k,
       .width = width,
   };
-  constexpr int64_t kValuesPerTask = 1 << 15;  // enough to outweigh waking a thread
-  const int64_t share = CeilDiv(kValuesPerTask, k * width);
-  host.ParallelFor(CeilDiv(tokens, share), [&](int64_t task) {
-    for (int64_t token = task * share; token < std::min(tokens, (task + 1) * share); ++token) level.combine(job, token);
-  });
+  ForEachRow(host, tokens, k * width, [&](int64_t token) { level.rows.combine(job, token); });
 }
 
 }  // namespace moe_fuse

@@ -35,8 +35,7 @@ void DenseGather::Run(const Level& level, Host& host) const {
   RequireTensor("ids", ids, Type::kInt64, ids.shape);
   RequirePanels({1, CeilDiv(rows, kStripWidth), width, bits, block_size}, weights, scales, {});
   Shape shape = ids.shape;
-  int64_t count = 1;
-  for (const int64_t extent : shape) count *= extent;
+  const int64_t count = Elements(shape);
   const int64_t* id = ids.As<int64_t>();
   Require(std::all_of(id, id + count, [&](int64_t row) { return row >= -rows && row < rows; }),
           "an id lies outside the table");
@@ -44,9 +43,9 @@ void DenseGather::Run(const Level& level, Host& host) const {
   float* y = static_cast<float*>(host.Output(0, Type::kFloat32, shape));
   host.ParallelFor(count, [&](int64_t token) {
     const int64_t row = (id[token] + rows) % rows;
-    if (!bits) return level.widen(weights.type, Lanes(weights, row).data(), width, y + token * width);
+    if (!bits) return level.rows.widen(weights.type, Lanes(weights, row).data(), width, y + token * width);
     std::vector<float> factors(scales.shape[2]);
-    level.widen(scales.type, Lanes(scales, row).data(), scales.shape[2], factors.data());
+    level.rows.widen(scales.type, Lanes(scales, row).data(), scales.shape[2], factors.data());
     Dequantise(*this, Lanes(weights, row), factors, y + token * width);
   });
 }

@@ -51,7 +51,7 @@ class OneExpert final : public Host {
 void DenseMatmul::Run(const Level& level, Host& host) const {
   const GroupedMatmul product = {.in_features = in_features,
                                  .out_features = out_features,
-                                 .weight_layout = Layout::kPanels,
+                                 .weight_layout = weight_layout,
                                  .bits = bits,
                                  .block_size = block_size,
                                  .compute = compute};

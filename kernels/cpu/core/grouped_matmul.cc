@@ -57,7 +57,8 @@ void SetWeights(const Host& host, int64_t experts, MatmulJob& job) {
     job.weights = {weights.As<std::byte>(), weights.type};
     return;
   }
-  RequirePanels({experts, job.strips, op.in_features, op.bits, op.block_size}, weights, scales, zeros);
+  RequirePanels({experts, job.strips, op.in_features, op.bits, op.block_size, op.weight_layout}, weights, scales,
+                zeros);
   job.weights = ViewPanels(weights);
   job.scales = ViewPanels(scales);
   job.zero_points = ViewPanels(zeros);
@@ -100,12 +101,10 @@ RowBlock* JoinBusiestBlock(std::vector<RowBlock>& blocks, int strips) {
 // weights in order. Then it joins the others in theirs, so that all finish within a span of each other.
 void MultiplyBlocks(const Level& level, const MatmulJob& job, std::vector<RowBlock>& blocks, Host& host) {
   std::atomic<size_t> next_block = 0;
-  host.ParallelFor(std::min<int64_t>(host.Threads(), blocks.size() * CeilDiv(job.strips, job.span_strips)),
-                   [&](int64_t) {
-                     for (size_t fresh = next_block++; fresh < blocks.size(); fresh = next_block++)
-                       level.multiply(job, blocks[fresh]);
-                     while (RowBlock* block = JoinBusiestBlock(blocks, job.strips)) level.multiply(job, *block);
-                   });
+  host.ParallelFor(std::min<int64_t>(job.threads, blocks.size() * CeilDiv(job.strips, job.span_strips)), [&](int64_t) {
+    for (size_t fresh = next_block++; fresh < blocks.size(); fresh = next_block++) level.multiply(job, blocks[fresh]);
+    while (RowBlock* block = JoinBusiestBlock(blocks, job.strips)) level.multiply(job, *block);
+  });
 }
 
 }  // namespace
@@ -114,11 +113,19 @@ void RequirePanels(const PanelFormat& format, const Tensor& weights, const Tenso
   const auto panels = [&](int64_t inputs_per_step, int64_t depth) {
     return Shape{format.experts, 2 * format.strips, CeilDiv(format.in_features, inputs_per_step), kPanelWidth, depth};
   };
+  if (format.layout != Layout::kPanels) {
+    Require(format.bits == (format.layout == Layout::kFp8Panels ? 8 : 4), "bits does not suit weight_layout");
+    Require(!zero_points, "floating-point codes have no zero_points");
+  }
   if (format.bits) {
     Require(format.bits == 4 || format.bits == 8, "bits is not 0, 4 or 8");
     RequireExtent("block_size", format.block_size);
     RequireTensor("weights", weights, Type::kUint8, panels(32 / format.bits, 4));
-    RequireFloatTensor("scales", scales, panels(format.block_size, 1));
+    if (format.layout == Layout::kMxfp4Panels && scales.type == Type::kUint8) {
+      RequireTensor("scales", scales, Type::kUint8, panels(format.block_size, 1));
+    } else {
+      RequireFloatTensor("scales", scales, panels(format.block_size, 1));
+    }
     if (zero_points) RequireTensor("zero_points", zero_points, Type::kUint8, scales.shape);
   } else {
     Require(!scales && !zero_points, "scales and zero_points need bits");
@@ -150,7 +157,9 @@ void GroupedMatmul::Run(const Level& level, Host& host) const {
 
   std::vector<RowBlock> blocks = CutIntoBlocks(offsets.As<int32_t>(), experts);
   job.span_strips = kSpanStrips;
-  while (job.span_strips > 1 && std::ssize(blocks) * job.strips < kFewestSpans * job.span_strips) job.span_strips /= 2;
+  job.threads = host.Threads();
+  const int64_t spans = std::max<int64_t>(kFewestSpans, 2 * job.threads);
+  while (job.span_strips > 1 && std::ssize(blocks) * job.strips < spans * job.span_strips) job.span_strips /= 2;
   MultiplyBlocks(level, job, blocks, host);
 }
 

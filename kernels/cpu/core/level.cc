@@ -5,16 +5,18 @@
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__x86_64__)
+#include <cpuid.h>
 #endif
 
 namespace moe_fuse {
 
 // CMakeLists.txt builds those of the target's architecture.
-extern const Level portable, avx2, avx512, avx512_vnni, avx512_bf16, neon, neon_dot, neon_bf16;
+extern const Level portable, avx2, avx2_vnni, avx512, avx512_vnni, avx512_bf16, neon, neon_dot, neon_bf16;
 
 namespace {
 
-// Each level needs all that the one before it does.
+// Each level needs all that the one before it does, but for avx2_vnni, which some CPUs with AVX-512 lack.
 std::vector<const Level*> DetectLevels() {
   std::vector<const Level*> levels;
   bool supported = true;
@@ -25,6 +27,13 @@ std::vector<const Level*> DetectLevels() {
   add(portable, true);
 #if defined(__x86_64__)
   add(avx2, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"));  // no CPU has these without F16C
+#if defined(MOE_FUSE_HAS_AVX_VNNI) && defined(MOE_FUSE_EMULATE_AVX512)
+  add(avx2_vnni, true);
+#elif defined(MOE_FUSE_HAS_AVX_VNNI)
+  unsigned features = 0, unused = 0;  // __builtin_cpu_supports knows this one only in the newest compilers
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+  if (features >> 4 & 1) add(avx2_vnni, true);
+#endif
 #if defined(MOE_FUSE_EMULATE_AVX512)
   for (const Level* level : {&avx512, &avx512_vnni, &avx512_bf16}) add(*level, true);
 #else
@@ -61,12 +70,9 @@ const Level& ChooseLevel() {
 }
 
 std::byte* ThreadScratch(size_t bytes) {
-  struct alignas(64) Line {
-    std::byte bytes[64];
-  };
   // Kept between runs: fresh pages would cost more to fault in than one token costs to multiply.
-  thread_local std::vector<Line> lines;
-  if (lines.size() * sizeof(Line) < bytes) lines = std::vector<Line>(CeilDiv(bytes, sizeof(Line)));
+  thread_local std::vector<CacheLine> lines;
+  if (lines.size() * sizeof(CacheLine) < bytes) lines = std::vector<CacheLine>(CeilDiv(bytes, sizeof(CacheLine)));
   return reinterpret_cast<std::byte*>(lines.data());
 }
 

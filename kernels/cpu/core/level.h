@@ -12,6 +12,7 @@ namespace moe_fuse {
 constexpr int kPanelWidth = 16;
 constexpr int kStripWidth = 2 * kPanelWidth;
 // A span is the neighbouring strips that a thread takes at a time: this many, unless there is little work.
+// For a few rows it takes a multiple, which shrinks with the work that is left.
 constexpr int kSpanStrips = 4;
 
 // One of a GroupedMatmul's inputs that is laid out in panels.
@@ -24,6 +25,7 @@ struct Panels {
 // What decides the shapes of docs/weight-layouts.md.
 struct PanelFormat {
   int64_t experts, strips, in_features, bits, block_size;
+  Layout layout = Layout::kPanels;
 };
 
 void RequirePanels(const PanelFormat& format, const Tensor& weights, const Tensor& scales, const Tensor& zero_points);
@@ -40,6 +42,7 @@ struct MatmulJob {
   Panels weights, scales, zero_points;  // plain weights have no panel_bytes
   int strips;                           // per expert
   int span_strips;
+  int threads;          // at most
   bool streams_output;  // y is whole, aligned cache lines of float32, and too large to stay in cache
 };
 
@@ -61,6 +64,12 @@ struct CombineJob {
   const float* mix;
   int64_t k;
   int64_t width;
+};
+
+// A row of floats, or one float for a whole row.
+struct Operand {
+  const float* first;
+  bool repeats;
 };
 
 // The positions that a token sees: from `begin` up to `end`, but for those where `gaps`, if there is one, is 0.
@@ -88,12 +97,12 @@ struct AttentionJob {
 // exp(score - peak), and then the weighted sums of the values. They start as zeros.
 enum Partial { kPeak, kTotal, kSums };
 
-// simd/level.cc, compiled for one instruction set.
-struct Level {
-  const char* name;
+// What is not a product of matrices. Levels with one width of vector share it.
+struct RowKernels {
   void (*widen)(Type type, const std::byte* from, int64_t count, float* to);
-  void (*multiply)(const MatmulJob& job, RowBlock& block);
   void (*combine)(const CombineJob& job, int64_t token);
+  void (*add_or_multiply)(bool multiplies, Operand a, Operand b, int64_t width, float* y);
+  void (*rms_norm)(const float* x, int64_t width, float epsilon, float* y);
   // A `head` is a cached one, counted through the batch; a `cached_head` is counted within the token.
   void (*extend_cache)(const AttentionJob& job, int64_t head);
   int query_block;
@@ -102,11 +111,22 @@ struct Level {
                          float* partials);
 };
 
+// simd/level.cc, compiled for one instruction set.
+struct Level {
+  const char* name;
+  void (*multiply)(const MatmulJob& job, RowBlock& block);
+  const RowKernels& rows;
+};
+
 // The levels that this CPU can run, best first.
 std::span<const Level* const> SupportedLevels();
 
 // The level that the environment variable MOE_FUSE_CPU names, or else the best. Throws if the CPU lacks it.
 const Level& ChooseLevel();
+
+struct alignas(64) CacheLine {
+  std::byte bytes[64];
+};
 
 // Memory of the calling thread, aligned to a cache line and valid until that thread asks again.
 std::byte* ThreadScratch(size_t bytes);

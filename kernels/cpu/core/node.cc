@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <initializer_list>
 
+#include "core/chain.h"
+
 namespace moe_fuse {
 namespace {
 
@@ -38,7 +40,7 @@ class AttributeReader {
     Read("up_min", op.up_min);
     Read("up_max", op.up_max);
     Read("up_offset", op.up_offset);
-    Read("weight_layout", op.weight_layout, {"plain", "panels"});
+    Read("weight_layout", op.weight_layout, {"plain", "panels", "fp8_panels", "mxfp4_panels"});
     Read("bits", op.bits);
     Read("block_size", op.block_size);
     Read("compute", op.compute, {"fp32", "bf16", "int8"});
@@ -47,6 +49,7 @@ class AttributeReader {
   void Read(DenseMatmul& op) const {
     Read("in_features", op.in_features);
     Read("out_features", op.out_features);
+    Read("weight_layout", op.weight_layout, {"plain", "panels"});
     Read("bits", op.bits);
     Read("block_size", op.block_size);
     Read("compute", op.compute, {"fp32", "bf16", "int8"});
@@ -111,6 +114,7 @@ Node MakeNode(std::string_view operator_name, const FindAttribute& find, const L
   if (operator_name == "DenseMatmul") return Make<DenseMatmul>(find, level);
   if (operator_name == "DenseGather") return Make<DenseGather>(find, level);
   if (operator_name == "CachedAttention") return Make<CachedAttention>(find, level);
+  if (operator_name == "Chain") return MakeChain(find, level);
   Require(operator_name == "MoECombine", "there is no such operator");
   return Make<Combine>(find, level);
 }

@@ -45,7 +45,7 @@ struct Dispatch {
 };
 
 enum class Activation { kNone, kRelu, kRelu2, kSilu, kGelu, kGeluTanh, kSigmoid, kTanh };
-enum class Layout { kPlain, kPanels };
+enum class Layout { kPlain, kPanels, kFp8Panels, kMxfp4Panels };
 enum class Compute { kFp32, kBf16, kInt8 };
 
 struct GroupedMatmul {
@@ -74,6 +74,7 @@ struct DenseMatmul {
 
   int64_t in_features = 0;
   int64_t out_features = 0;
+  Layout weight_layout = Layout::kPanels;  // a chain multiplies a router's gate as it is stored
   int64_t bits = 0;
   int64_t block_size = 0;
   Compute compute = Compute::kFp32;

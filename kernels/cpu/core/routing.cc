@@ -136,7 +136,8 @@ void Router::Run(const Level& level, Host& host) const {
     TokenRouter router(*this, bias.As<float>(), scales.As<float>());
     std::vector<float> row(experts);
     for (int64_t token = task * kTokensPerTask; token < std::min(tokens, (task + 1) * kTokensPerTask); ++token) {
-      level.widen(logits.type, logits.As<std::byte>() + token * experts * SizeOf(logits.type), experts, row.data());
+      level.rows.widen(logits.type, logits.As<std::byte>() + token * experts * SizeOf(logits.type), experts,
+                       row.data());
       router.Route(row, std::span(ids + token * k, k), std::span(mix + token * k, k));
     }
   });

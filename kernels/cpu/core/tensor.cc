@@ -1,7 +1,6 @@
 #include "core/tensor.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace moe_fuse {
 namespace {
@@ -18,6 +17,14 @@ std::string Describe(const Shape& shape) {
 [[noreturn]] void Refuse(const char* name, const std::string& problem) { throw NodeError(name + (" " + problem)); }
 
 }  // namespace
+
+int64_t Elements(const Shape& shape) {
+  int64_t count = 1;
+  for (const int64_t extent : shape) {
+    Require(extent >= 0 && !__builtin_mul_overflow(count, extent, &count) && count >> 56 == 0, "a shape is too large");
+  }
+  return count;
+}
 
 void RequireExtent(const char* name, int64_t value, int64_t most) {
   if (value < 1 || value > most) Refuse(name, "is " + std::to_string(value) + ", not 1 to " + std::to_string(most));
@@ -38,8 +45,7 @@ void RequireFloatTensor(const char* name, const Tensor& tensor, const Shape& sha
 }
 
 void RequireIndices(const char* name, const Tensor& tensor, int64_t end) {
-  const int64_t count = std::accumulate(tensor.shape.begin(), tensor.shape.end(), int64_t{1}, std::multiplies());
-  for (int64_t i = 0; i < count; ++i) {
+  for (int64_t i = 0, count = Elements(tensor.shape); i < count; ++i) {
     const int32_t index = tensor.As<int32_t>()[i];
     if (index < 0 || index >= end) {
       Refuse(name, "holds " + std::to_string(index) + ", outside 0 to " + std::to_string(end - 1));

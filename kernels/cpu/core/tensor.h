@@ -1,9 +1,11 @@
 // What the kernels need from whoever calls them: tensors to read, room for results, and threads.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -29,7 +31,45 @@ constexpr int64_t SizeOf(Type type) {
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-using Shape = std::vector<int64_t>;
+// A malformed node. Kernels check whatever they will index by before they use it.
+using NodeError = std::invalid_argument;
+
+inline void Require(bool condition, const char* message) {
+  if (!condition) throw NodeError(message);
+}
+
+// Not a vector: a decoded token would spend a thirtieth of its time allocating those.
+class Shape {
+ public:
+  Shape() {}
+  Shape(const Shape& other) { *this = other; }
+  Shape(std::initializer_list<int64_t> extents) : Shape(std::span(extents)) {}
+  Shape(std::span<const int64_t> extents) {
+    for (const int64_t extent : extents) push_back(extent);
+  }
+
+  Shape& operator=(const Shape& other) {
+    for (size_t axis = 0; axis < other.size_; ++axis) extents_[axis] = other.extents_[axis];
+    size_ = other.size_;
+    return *this;
+  }
+
+  void push_back(int64_t extent) {
+    Require(size_ < std::size(extents_), "a tensor has more than 32 axes");
+    extents_[size_++] = extent;
+  }
+  size_t size() const { return size_; }
+  bool empty() const { return size_ == 0; }
+  const int64_t* begin() const { return extents_; }
+  const int64_t* end() const { return extents_ + size_; }
+  int64_t operator[](size_t axis) const { return extents_[axis]; }
+  int64_t back() const { return extents_[size_ - 1]; }
+  int64_t& back() { return extents_[size_ - 1]; }
+
+ private:
+  size_t size_ = 0;
+  int64_t extents_[32];  // only those in use are ever touched
+};
 
 // A dense, row-major input. The default stands for an optional input that was left out.
 struct Tensor {
@@ -56,12 +96,18 @@ class Host {
   virtual void ParallelFor(int64_t count, const std::function<void(int64_t)>& task) = 0;
 };
 
-// A malformed node. Kernels check whatever they will index by before they use it.
-using NodeError = std::invalid_argument;
-
-inline void Require(bool condition, const char* message) {
-  if (!condition) throw NodeError(message);
+// Shares light work among the threads. `values` are those that a row reads.
+template <class Work>
+void ForEachRow(Host& host, int64_t rows, int64_t values, Work work) {
+  constexpr int64_t kValuesPerTask = 1 << 15;  // enough to outweigh waking a thread
+  const int64_t share = CeilDiv(kValuesPerTask, std::max<int64_t>(1, values));
+  host.ParallelFor(CeilDiv(rows, share), [&](int64_t task) {
+    for (int64_t row = task * share; row < std::min(rows, (task + 1) * share); ++row) work(row);
+  });
 }
+
+// Throws if an extent is negative, or if the product is beyond any memory.
+int64_t Elements(const Shape& shape);
 
 // The largest width, depth or number of experts. It keeps every product of two of them far from overflow.
 constexpr int64_t kMaxExtent = int64_t{1} << 24;

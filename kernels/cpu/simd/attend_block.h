@@ -107,10 +107,20 @@ class QueryBlock {
   }
 
   void Hide(int64_t position, int64_t count) {
+    ByQuery begins = {}, ends = {};
     for (int64_t q = 0; q < count_; ++q) {
       const Sight sight = job_.sights[Token(q)];
-      for (int64_t i = 0; i < count; ++i) {
+      begins[q] = static_cast<float>(sight.begin - position);
+      ends[q] = static_cast<float>(sight.end - position);
+      for (int64_t i = 0; sight.gaps && i < count; ++i) {
         if (!Sees(sight, position + i)) scores_[i][q] = -kInfinity;
+      }
+    }
+    for (int v = 0; v < kQueryVectors; ++v) {
+      for (int64_t i = 0; i < count; ++i) {
+        const Float offset = Splat(static_cast<float>(i)), hidden = Splat(-kInfinity);
+        Float& score = scores_[i].vectors[v];
+        score = offset < begins.vectors[v] ? hidden : offset < ends.vectors[v] ? score : hidden;
       }
     }
   }

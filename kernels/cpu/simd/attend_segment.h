@@ -15,10 +15,10 @@ struct NextBlock {
 
   MOE_FUSE_INLINE void Fetch() {
     if (done >= key_half) return;
-    Prefetch(keys + done);
-    Prefetch(values + done);
-    Prefetch(keys + key_half + done);
-    Prefetch(values + value_half + done);
+    PrefetchNear(keys + done);
+    PrefetchNear(values + done);
+    PrefetchNear(keys + key_half + done);
+    PrefetchNear(values + value_half + done);
     done += 64;
   }
 };
@@ -100,7 +100,7 @@ struct SegmentStep {
       for (int v = 0; v < kVectors; ++v) {
         float* to = partials + h * (kSums + width) + kSums + first + v * kLanes;
         const Float sum = Fma(LoadUpTo(to, left), Splat(keep[h]), sums[h][v]);
-        StoreFloats(Type::kFloat32, sum, reinterpret_cast<std::byte*>(to), left);
+        StoreUpTo(sum, to, left);
       }
     }
   }

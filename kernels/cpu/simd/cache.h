@@ -13,10 +13,6 @@ constexpr float kLowest = std::numeric_limits<float>::lowest();
 // Positions are taken this many at a time, so that their scores stay in the first-level cache.
 constexpr int kPositionBlock = 64;
 
-MOE_FUSE_INLINE Float LoadUpTo(const float* from, int64_t count) {
-  return LoadFloats(Type::kFloat32, reinterpret_cast<const std::byte*>(from), count);
-}
-
 MOE_FUSE_INLINE bool Sees(const Sight& sight, int64_t position) {
   return position >= sight.begin && position < sight.end && (!sight.gaps || sight.gaps[position]);
 }

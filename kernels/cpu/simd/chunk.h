@@ -14,9 +14,11 @@ struct Lookahead {
   int64_t step_bytes = 0;  // for each step multiplied
   bool every_panel = false;
   int64_t panel_bytes = 0;
-  // From the first panel's last step, `next` moves on to the panels of the following tile.
+  // Only for a stream. From the first panel's last step, `next` moves on to the panels of the following tile.
   const std::byte* leap_from = nullptr;
   const std::byte* leap_to = nullptr;
+  const std::byte* scales = nullptr;
+  int64_t group_scale_bytes = 0;
 };
 
 // The scales and zero points of a chunk's groups. A block of stored scales may cover several groups.
@@ -27,7 +29,8 @@ struct GroupScales {
 
   MOE_FUSE_INLINE Float Scale(Type type, int vector) const {
     const int64_t offset = vector / kPanelVectors * scales.panel_bytes;
-    return LoadFloats(type, scales.data + offset + vector % kPanelVectors * kLanes * SizeOf(type));
+    const std::byte* from = scales.data + offset + vector % kPanelVectors * kLanes * SizeOf(type);
+    return type == Type::kUint8 ? BitCast<Float>(LoadBytes(from) << 23) : LoadFloats(type, from);  // a byte is E8M0
   }
   MOE_FUSE_INLINE Float Scale(int vector) const { return Scale(scales.type, vector); }
 
@@ -39,6 +42,7 @@ struct GroupScales {
       for (int v = 0; v < kVectors; ++v) to[v] = Scale(type, v);
     };
     if (scales.type == Type::kBfloat16) return load(Type::kBfloat16);
+    if (scales.type == Type::kUint8) return load(Type::kUint8);
     scales.type == Type::kFloat32 ? load(Type::kFloat32) : load(Type::kFloat16);
   }
 
@@ -57,7 +61,7 @@ struct GroupScales {
   }
 };
 
-// One chunk of some neighbouring panels, in the form that a Dot takes.
+// One chunk of some neighbouring panels, or for a stream all their chunks, in the form that a Dot takes.
 struct WeightChunk {
   const std::byte* first;
   int64_t panel_bytes;

@@ -24,6 +24,8 @@ struct Dot {
   static constexpr bool kUnpacks = false;
   // The code that stands for zero when none are stored.
   static constexpr int kZeroPoint = 0;
+  // A cheaper Dot for the steps whose codes allow it, or void.
+  using Shortcut = void;
 
   MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int) { return Load<Int>(lanes); }
   MOE_FUSE_INLINE static Sum Start(const RowGroup&) { return Sum{}; }
@@ -37,6 +39,7 @@ struct IntegerDot : Dot<kDepth, kParts, kEncoding, Int> {
   static constexpr int kMaxGroup = kEncoding == Encoding::kInt8 ? 64 : 128;
   static constexpr int kZeroPoint = (1 << kBits) / 2;
   static constexpr int kZeroPointInProducts = kZeroPoint;
+  static constexpr uint32_t kStartBits = ~0u;
 
   // A load, where subtracting afterwards would take an arithmetic unit.
   MOE_FUSE_INLINE static Int Start(const RowGroup& group) { return Int{} + (kBits ? group.start : 0); }
@@ -70,18 +73,86 @@ struct Bfloat16Weights : FloatDot<2> {
   }
 };
 
+// Where a lane holds the code of its `part`-th input.
+constexpr int CodeShift(int part) { return part % 4 * 8 + part / 4 * 4; }
+
 template <int kBits>
 struct CodesAsFloats : FloatDot<32 / kBits> {
   static constexpr int kMaxGroup = kChunk;
   static constexpr int kZeroPoint = 1 << (kBits - 1);
   MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int part) {
-    const Bits codes = Load<Bits>(lanes) >> (part % 4 * 8 + part / 4 * 4);
+    const Bits codes = Load<Bits>(lanes) >> CodeShift(part);
 #if defined(MOE_FUSE_AVX512)
     if (kBits == 4) return LookUp(Float{-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7}, codes);
 #endif
     return Convert<Float>(BitCast<Int>(codes & ((1 << kBits) - 1))) - float{kZeroPoint};
   }
 };
+
+// A small float's fields are moved into a float32's, and its exponent is raised: a subnormal float32 would take a
+// hundred cycles to multiply.
+template <int kExponentBits, int kMantissaBits>
+struct SmallFloats : FloatDot<32 / (1 + kExponentBits + kMantissaBits)> {
+  static constexpr int kMaxGroup = kChunk;
+  static constexpr uint32_t kRaise = 112 << 23;
+  static constexpr uint32_t kFields = 1u << 31 | ((1 << (kExponentBits + kMantissaBits)) - 1) << (23 - kMantissaBits);
+
+  static constexpr float kUnit = 1 << (16 - (1 << (kExponentBits - 1)));  // what that leaves to multiply by
+
+  // `moved` has the code's fields in their places, among other bits.
+  MOE_FUSE_INLINE static Float AsNormal(Bits moved) {
+    return BitCast<Float>((moved & Constant<kFields>()) | Constant<kRaise>());
+  }
+  // With an exponent of 0 there is no leading 1. Any other value is left as it is.
+  MOE_FUSE_INLINE static Float WithSubnormals(Float value) {
+    return Fma(value, Splat(2), -AtLeast(value, BitCast<float>(kRaise + (1 << 23))));
+  }
+  MOE_FUSE_INLINE static Float Total(Float sum, const RowGroup&) { return sum * kUnit; }
+};
+
+// E4M3 with an exponent above 0, as all but one in thousands have. None is NaN.
+struct NormalFp8 : SmallFloats<4, 3> {
+  static constexpr uint8_t kNeededBits = 0x78;  // every code has one of them
+  MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int part) {
+    const auto pairs = Load<Vector<uint16_t, 2 * kLanes>>(lanes);
+    const Bits two = BitCast<Bits>(BitCast<Vector<int16_t, 2 * kLanes>>(part % 2 ? pairs : pairs << 8) >> 4);
+    return AsNormal(part < 2 ? two << 16 : two);
+  }
+};
+
+struct Fp8AsFloats : NormalFp8 {
+  using Shortcut = NormalFp8;
+  MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int part) {
+    return WithSubnormals(NormalFp8::Weights(lanes, part));
+  }
+};
+
+// E2M1.
+#if defined(MOE_FUSE_AVX512)
+struct Fp4AsFloats : FloatDot<8> {
+  static constexpr int kMaxGroup = kChunk;
+  MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int part) {
+    const Float levels = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+    return LookUp(levels, Load<Bits>(lanes) >> CodeShift(part));
+  }
+};
+#elif defined(MOE_FUSE_AVX2)
+struct Fp4AsFloats : FloatDot<8> {
+  static constexpr int kMaxGroup = kChunk;
+  MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int part) {
+    // The code's own low bits land beside its sign, and cancel those that the table holds there.
+    const Bits sizes = BitCast<Bits>(Float{0, 0.5, 1, 1.5, 2, 3, 4, 6}) ^ Bits { 0, 1, 2, 3, 4, 5, 6, 7 } << 28;
+    const Bits codes = Load<Bits>(lanes) >> CodeShift(part);
+    return BitCast<Float>(BitCast<Bits>(LookUp(BitCast<Float>(sizes), codes)) ^ codes << 28);
+  }
+};
+#else
+struct Fp4AsFloats : SmallFloats<2, 1> {
+  MOE_FUSE_INLINE static Float Weights(const std::byte* lanes, int part) {
+    return WithSubnormals(AsNormal(BitCast<Bits>(BitCast<Int>(Load<Bits>(lanes) << (28 - CodeShift(part))) >> 6)));
+  }
+};
+#endif
 
 // Lossy products, on whatever instructions the level has.
 
@@ -132,14 +203,31 @@ struct Int8Codes : WordDot<8, 4> {
 };
 
 struct Int4Codes : IntegerDot<4, 8, 2, Encoding::kInt8> {
-  static constexpr int kMaxGroup = 32;  // each int16 sum gets 16 products of at most 15 * 127
+  static constexpr int kMaxGroup = 32;            // each int16 sum ends within 32 products of at most 8 * 127
+  static constexpr uint32_t kStartBits = 0xFFFF;  // a lane's first sum takes all of it
   MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int part) { return Nibbles(lanes, part); }
   MOE_FUSE_INLINE static Int Add(Int sum, Int weights, const std::byte* input) {
     return DotSmallBytes(sum, weights, DotOperand(input));
   }
-  MOE_FUSE_INLINE static Int Start(const RowGroup&) { return Int{}; }
   MOE_FUSE_INLINE static Float Total(Int sum, const RowGroup& group) {
-    return IntegerDot::Total(DotWords(IntegerDot::Start(group), sum, Int{} + 0x00010001), group);
+    return IntegerDot::Total(WidenWordPairs(sum), group);
+  }
+};
+#endif
+
+#if defined(MOE_FUSE_X86) || defined(MOE_FUSE_BYTE_DOT)
+// Twice an E2M1 value is an integer from -12 to 12.
+struct Fp4Codes : Int4Codes {
+#if !defined(MOE_FUSE_BYTE_DOT)
+  static constexpr int kMaxGroup = 16;  // each int16 sum ends within 16 products of at most 12 * 127
+#endif
+  static constexpr int kZeroPointInProducts = 12;
+  MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int part) {
+    return LookUpBytes(Constant<0x0F0E0D0C, 0x18141210, 0x090A0B0C, 0x00040608>(), Nibbles(lanes, part));
+  }
+  MOE_FUSE_INLINE static Float Total(Int sum, RowGroup group) {
+    group.scale /= 2;
+    return Int4Codes::Total(sum, group);
   }
 };
 #endif

@@ -64,6 +64,14 @@ MOE_FUSE_INLINE void StoreFloats(Type type, Float x, std::byte* to, int64_t coun
   std::memcpy(to, whole, count * SizeOf(type));
 }
 
+MOE_FUSE_INLINE Float LoadUpTo(const float* from, int64_t count) {
+  return LoadFloats(Type::kFloat32, reinterpret_cast<const std::byte*>(from), count);
+}
+
+MOE_FUSE_INLINE void StoreUpTo(Float x, float* to, int64_t count) {
+  StoreFloats(Type::kFloat32, x, reinterpret_cast<std::byte*>(to), count);
+}
+
 // Adding this to a float32 of magnitude below 2^22 rounds it to an integer, and leaves that in the low bits.
 constexpr float kRounder = 0x1.8p23f;
 
@@ -73,9 +81,11 @@ MOE_FUSE_INLINE Bits RoundProduct(Float x, Float factor) {
 }
 
 inline void Widen(Type type, const std::byte* from, int64_t count, float* to) {
-  for (int64_t i = 0; i < count; i += kLanes) {
+  int64_t i = 0;
+  for (; type == Type::kFloat16 && i + kLanes <= count; i += kLanes) Store(LoadFloat16(from + 2 * i), to + i);
+  for (; i < count; i += kLanes) {
     const Float x = LoadFloats(type, from + i * SizeOf(type), count - i);
-    StoreFloats(Type::kFloat32, x, reinterpret_cast<std::byte*>(to + i), count - i);
+    StoreUpTo(x, to + i, count - i);
   }
 }
 

@@ -1,172 +1,105 @@
-// Multiplies a block of rows, span by span, by the fastest means that its weights and its height allow.
+// Picks the fastest means that a block's weights, its height and the level allow.
 #pragma once
 
-#include "simd/patches.h"
+#include "simd/block_product.h"
 
 namespace moe_fuse {
+
+#if defined(MOE_FUSE_BASE)
+extern const Level MOE_FUSE_BASE;
+#endif
+
 namespace {
 
-// Multiplies one block on one thread, for as long as it has spans left.
-template <class Source, int kMaxRows>
-class BlockProduct {
- public:
-  BlockProduct(const MatmulJob& job, RowBlock& block)
-      : job_(job), block_(block), depth_(static_cast<int>(job.op.in_features)), group_size_(Source::GroupSize(job.op)) {
-    const size_t row_bytes = kSpanStrips * sizeof(StripRow) + CeilDiv(depth_, kChunk) * sizeof(RowChunk);
-    scratch_ = reinterpret_cast<WeightScratch*>(ThreadScratch(sizeof(WeightScratch) + block.rows * row_bytes));
-    sums_ = reinterpret_cast<StripRow*>(scratch_ + 1);
-    rows_ = reinterpret_cast<RowChunk*>(sums_ + kSpanStrips * block.rows);
-  }
-
-  void Run() {
-    GatherRows<Dot>(job_, block_, group_size_, rows_);
-    const auto take_span = [&] { return block_.next_strip.fetch_add(job_.span_strips, std::memory_order_relaxed); };
-    for (int first = take_span(); first < job_.strips; first = take_span()) {
-      const int end = Min(first + job_.span_strips, job_.strips);
-      if (Source::kInPlace && block_.rows <= kMaxRows && WidestTile(block_.rows) > 1) {
-        Stream(first, end);
-      } else {
-        MultiplyTall(first, end);
-      }
-    }
-    if (job_.streams_output) FinishStreaming();
-  }
-
- private:
-  using Dot = typename Source::Dot;
-
-  ChunkPlace Place(int strip, int strips, int first) const {
-    return {block_.expert, strip, strips, first, Min(kChunk, depth_ - first)};
-  }
-
-  // How many of the strips that are left a tile of this height takes.
-  static int TakeStrips(int rows, int left) {
-    int strips = TileStrips(rows);
-    while (strips > left) strips /= 2;
-    return strips;
-  }
-
-  // A block of one wide tile reads each weight once, straight from memory.
-  void Stream(int strip, int end) {
-    // Far enough to hide the latency at a page's start, and near enough to leave the rest to the hardware.
-    constexpr int64_t kLeadBytes = 1024;
-    const int64_t panel_bytes = job_.weights.panel_bytes, lead = Min(kLeadBytes, panel_bytes);
-    for (int strips; strip < end; strip += strips) {
-      strips = TakeStrips(block_.rows, end - strip);
-      for (int first = 0; first < depth_; first += kChunk) {
-        const ChunkPlace place = Place(strip, strips, first);
-        WeightChunk chunk = Source::Read(job_, place, place, group_size_, *scratch_);
-        // Past the panels' end, it goes on in those of the next tile.
-        Lookahead& ahead = chunk.ahead;
-        const int64_t leap = (2 * strips - 1) * panel_bytes;
-        ahead.leap_from = StripOf(job_, job_.weights, place) + panel_bytes - ahead.step_bytes;
-        ahead.leap_to = ahead.leap_from + leap;
-        ahead.next += lead;
-        if (ahead.next > ahead.leap_from) ahead.next += leap;
-        RunTile(place, chunk, 0, block_.rows, sums_);
-      }
-    }
-  }
-
-  // A chunk of the rows stays in cache for the whole span, and a chunk of the weights for all the tiles.
-  void MultiplyTall(int begin, int end) {
-    for (int first = 0; first < depth_; first += kChunk) {
-      for (int strip = begin, strips; strip < end; strip += strips) {
-        strips = TakeStrips(kMaxRows, end - strip);
-        const ChunkPlace place = Place(strip, strips, first);
-        const ChunkPlace next = strip + strips < end      ? Place(strip + strips, strips, first)
-                                : first + kChunk < depth_ ? Place(begin, strips, first + kChunk)
-                                                          : Place(end, strips, 0);
-        const WeightChunk chunk = Source::Read(job_, place, next, group_size_, *scratch_);
-        MultiplyChunk(place, chunk, sums_ + (strip - begin) * block_.rows);
-      }
-    }
-  }
-
-  // Tiles are of nearly equal height, since a short one is slow. Each fetches its share of the next chunk, so that
-  // memory is busy throughout: part of one panel if there are enough tiles, since that takes fewer instructions.
-  void MultiplyChunk(const ChunkPlace& place, WeightChunk chunk, StripRow* sums) {
-    const int tiles = (block_.rows + kMaxRows - 1) / kMaxRows, panels = 2 * place.strips;
-    Lookahead& ahead = chunk.ahead;
-    const bool heavy = ahead.step_bytes == 64;  // a line for each step is more than one stream can bring
-    ahead.every_panel = tiles < (heavy ? 2 * panels : panels);
-    const int turns = ahead.every_panel ? 1 : panels, parts = tiles / turns;
-    constexpr int kPasses = WidestTile(kMaxRows) == 1 ? 2 : 1;  // of a tile, over its strips
-    ahead.step_bytes = CeilDiv(ahead.step_bytes, parts * kPasses);
-    const std::byte* next = ahead.next;
-    for (int tile = 0, row = 0; tile < tiles; ++tile) {
-      const int height = (block_.rows - row) / (tiles - tile), part = Min(tile / turns, parts - 1);
-      ahead.next = next + tile % turns * ahead.panel_bytes + part * kPasses * ahead.step_bytes * chunk.steps;
-      RunTile(place, chunk, row, height, sums + row * place.strips);
-      row += height;
-    }
-  }
-
-  // The first chunk starts the sums, and the last one stores the results.
-  void RunTile(const ChunkPlace& place, const WeightChunk& chunk, int row, int height, StripRow* sums) {
-    const int strips = place.strips;
-    const auto each_patch = [&](void (*action)(const MatmulJob&, const Patch&)) {
-      for (int i = 0; i < strips; ++i) {
-        action(job_, {place.expert, place.strip + i, block_.first_row + row, height, sums + i * height});
-      }
-    };
-    const bool last = place.first + place.depth == depth_;
-    const RowChunk* rows = rows_ + place.first / kChunk * block_.rows + row;
-    if (place.first == 0) each_patch(StartFromBias);
-    if (last && !job_.streams_output) each_patch(PrefetchOutput);
-    MultiplyRows<Dot, kMaxRows>(chunk, strips, rows, height, sums);
-    if (Dot::kZeroPoint && chunk.groups.zero_points.data) {
-      CorrectZeroPoints(chunk, Dot::kZeroPoint, strips, rows, height, sums);
-    }
-    if (last) each_patch(ActivateAndStore);
-  }
-
-  const MatmulJob& job_;
-  RowBlock& block_;
-  const int depth_, group_size_;
-  WeightScratch* scratch_;
-  StripRow* sums_;
-  RowChunk* rows_;
-};
-
-template <class Source, int kMaxRows = TileRows<typename Source::Dot>()>
-void MultiplyFrom(const MatmulJob& job, RowBlock& block) {
-  BlockProduct<Source, kMaxRows>(job, block).Run();
-}
-
-template <int kBits>
-void MultiplyQuantised(const MatmulJob& job, RowBlock& block) {
-  if (!HasRegularBlocks(job.op)) return MultiplyFrom<Dequantised<kBits>>(job, block);
+// False where `compute` allows no rounding, or where this level has no instructions of its own that gain by it.
+inline bool MultiplyRounded([[maybe_unused]] const MatmulJob& job, [[maybe_unused]] RowBlock& block) {
 #if defined(MOE_FUSE_X86) || defined(MOE_FUSE_BYTE_DOT)
-  if (job.op.compute == Compute::kInt8) {
-    return MultiplyFrom<InPlace<std::conditional_t<kBits == 8, Int8Codes, Int4Codes>>>(job, block);
-  }
-#endif
-  // Decoding in registers is repeated for every tile, so it suits a few rows only.
-  constexpr int kFewRows = FitsRegisters(4, 1) ? 4 : 2;
-  if (block.rows <= 2 * kFewRows) return MultiplyFrom<InPlace<CodesAsFloats<kBits>>, kFewRows>(job, block);
-  MultiplyFrom<Dequantised<kBits>>(job, block);
-}
-
-inline void MultiplyBfloat16(const MatmulJob& job, RowBlock& block) {
+  const GroupedMatmul& op = job.op;
+  [[maybe_unused]] const bool is_bf16 =
+      op.compute == Compute::kBf16 && op.weight_layout == Layout::kPanels && job.weights.type == Type::kBfloat16;
 #if defined(MOE_FUSE_BF16_DOT)
-  if (job.op.compute == Compute::kBf16) return MultiplyFrom<InPlace<Bfloat16Pairs>>(job, block);
-#elif defined(MOE_FUSE_X86)
+  if (is_bf16) return MultiplyFrom<InPlace<Bfloat16Pairs>>(job, block), true;
+#else
+  if (op.compute == Compute::kInt8 && op.bits && op.weight_layout != Layout::kFp8Panels && HasRegularBlocks(op)) {
+    const auto multiply = op.weight_layout == Layout::kMxfp4Panels ? MultiplyFrom<InPlace<Fp4Codes>>
+                          : op.bits == 8                           ? MultiplyFrom<InPlace<Int8Codes>>
+                                                                   : MultiplyFrom<InPlace<Int4Codes>>;
+    return multiply(job, block), true;
+  }
+#if defined(MOE_FUSE_X86)
   // Converting the weights costs as much as it saves on about this many rows.
   constexpr int kBreakEvenRows = 13;
-  if (job.op.compute == Compute::kBf16 && block.rows > kBreakEvenRows) return MultiplyFrom<Bfloat16AsWords>(job, block);
+  if (is_bf16 && block.rows > kBreakEvenRows) return MultiplyFrom<Bfloat16AsWords>(job, block), true;
 #endif
-  MultiplyFrom<InPlace<Bfloat16Weights>>(job, block);
+#endif
+#endif
+  return false;
+}
+
+#if defined(MOE_FUSE_BASE)
+inline void Multiply(const MatmulJob& job, RowBlock& block) {
+  if (!MultiplyRounded(job, block)) MOE_FUSE_BASE.multiply(job, block);
+}
+#else
+template <class Codes>
+void MultiplyQuantised(const MatmulJob& job, RowBlock& block) {
+  // Decoding in registers is repeated for every tile, so it suits a few rows only.
+  constexpr int kFewRows = FitsRegisters(4, 1) ? 4 : 2;
+  if (HasRegularBlocks(job.op) && block.rows <= 2 * kFewRows) return MultiplyFrom<InPlace<Codes>, kFewRows>(job, block);
+  MultiplyFrom<Dequantised<Codes>>(job, block);
+}
+
+// One row by plain float32 weights, which it would not repay to transpose: a router's gate, when decoding.
+inline void MultiplyPlainRow(const MatmulJob& job, RowBlock& block) {
+  const int64_t depth = job.op.in_features;
+  auto* x = reinterpret_cast<RowChunk*>(ThreadScratch(CeilDiv(depth, kChunk) * sizeof(RowChunk)));
+  GatherRows<Float32Weights>(job, block, kMinGroup, x);
+  for (int strip; (strip = block.next_strip.fetch_add(1, std::memory_order_relaxed)) < job.strips;) {
+    StripRow sums;
+    const Patch patch = {block.expert, strip, block.first_row, 1, &sums};
+    StartFromBias(job, patch);
+    for (int column = 0; column < kStripWidth; column += 4) {
+      const PanelRows rows = RowsOfPanel(job.op, block.expert, strip, column / kPanelWidth);
+      const float* weights[4];
+      for (int i = 0; i < 4; ++i) {  // columns past the edge repeat the last, and are never stored
+        const int64_t row = rows.first + Min<int64_t>(column % kPanelWidth + i, rows.count - 1);
+        weights[i] = reinterpret_cast<const float*>(job.weights.data) + row * depth;
+      }
+      Float products[4] = {};
+      for (int64_t k = 0; k < depth; k += kLanes) {
+        const Float input = Load<Float>(x[k / kChunk].values + k % kChunk * sizeof(float));
+        MOE_FUSE_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          Prefetch(reinterpret_cast<const std::byte*>(weights[i] + k) + 4 * depth * sizeof(float));
+          products[i] = Fma(LoadUpTo(weights[i] + k, depth - k), input, products[i]);
+        }
+      }
+      Store(Load<Vector<float, 4>>(sums.columns + column) + SumLanes(products), sums.columns + column);
+    }
+    ActivateAndStore(job, patch);
+  }
 }
 
 inline void Multiply(const MatmulJob& job, RowBlock& block) {
-  if (job.op.weight_layout == Layout::kPlain) return MultiplyFrom<Transposed>(job, block);
-  if (job.op.bits == 8) return MultiplyQuantised<8>(job, block);
-  if (job.op.bits == 4) return MultiplyQuantised<4>(job, block);
-  if (job.weights.type == Type::kBfloat16) return MultiplyBfloat16(job, block);
-  if (job.weights.type == Type::kFloat16) return MultiplyFrom<InPlace<Float16Weights>>(job, block);
-  MultiplyFrom<InPlace<Float32Weights>>(job, block);
+  const Type type = job.weights.type;
+  if (MultiplyRounded(job, block)) return;
+  switch (job.op.weight_layout) {
+    case Layout::kPlain:
+      return type == Type::kFloat32 && block.rows == 1 ? MultiplyPlainRow(job, block)
+                                                       : MultiplyFrom<Transposed>(job, block);
+    case Layout::kFp8Panels:
+      return MultiplyQuantised<Fp8AsFloats>(job, block);
+    case Layout::kMxfp4Panels:
+      return MultiplyQuantised<Fp4AsFloats>(job, block);
+    case Layout::kPanels:
+      if (job.op.bits == 8) return MultiplyQuantised<CodesAsFloats<8>>(job, block);
+      if (job.op.bits == 4) return MultiplyQuantised<CodesAsFloats<4>>(job, block);
+      if (type == Type::kBfloat16) return MultiplyFrom<InPlace<Bfloat16Weights>>(job, block);
+      if (type == Type::kFloat16) return MultiplyFrom<InPlace<Float16Weights>>(job, block);
+      return MultiplyFrom<InPlace<Float32Weights>>(job, block);
+  }
 }
+#endif
 
 }  // namespace
 }  // namespace moe_fuse

@@ -37,18 +37,17 @@ inline void PrefetchOutput(const MatmulJob& job, const Patch& patch) {
   }
 }
 
-inline void ActivateAndStore(const MatmulJob& job, const Patch& patch) {
-  const GroupedMatmul op = job.op;  // copies, so that stores cannot alias them
-  const Type type = job.type;
+// `activate` is given the address of a vector of sums.
+template <class Activator>
+MOE_FUSE_INLINE void StorePatch(const MatmulJob& job, const Patch& patch, Type type, Activator activate) {
+  const int64_t outputs = job.op.out_features;  // copies, so that stores cannot alias them
   const bool streams = job.streams_output;
   const auto [expert, strip, first_row, rows, sums] = patch;
-  const int64_t width = op.gated ? kPanelWidth : kStripWidth, count = Min(width, op.out_features - strip * width);
-  std::byte* y = job.y + (first_row * op.out_features + strip * width) * SizeOf(type);
-  for (int row = 0; row < rows; ++row, y += op.out_features * SizeOf(type)) {
+  const int64_t width = job.op.gated ? kPanelWidth : kStripWidth, count = Min(width, outputs - strip * width);
+  std::byte* y = job.y + (first_row * outputs + strip * width) * SizeOf(type);
+  for (int row = 0; row < rows; ++row, y += outputs * SizeOf(type)) {
     for (int i = 0; i < count; i += kLanes) {
-      const float* gate = sums[row].columns + i;
-      const Float value = op.gated ? ActivateGated(op, Load<Float>(gate), Load<Float>(gate + kPanelWidth))
-                                   : Activate(op, Load<Float>(gate));
+      const Float value = activate(sums[row].columns + i);
       if (streams) {
         StoreStreaming(value, y + i * sizeof(float));
       } else {
@@ -56,6 +55,17 @@ inline void ActivateAndStore(const MatmulJob& job, const Patch& patch) {
       }
     }
   }
+}
+
+inline void ActivateAndStore(const MatmulJob& job, const Patch& patch) {
+  const GroupedMatmul& op = job.op;
+  if (job.type == Type::kFloat32 && !op.gated && op.activation == Activation::kNone && op.gate_max == kInfinity) {
+    return StorePatch(job, patch, Type::kFloat32, [](const float* sums) { return Load<Float>(sums); });
+  }
+  StorePatch(job, patch, job.type, [op](const float* gate) __attribute__((always_inline)) {
+    return op.gated ? ActivateGated(op, Load<Float>(gate), Load<Float>(gate + kPanelWidth))
+                    : Activate(op, Load<Float>(gate));
+  });
 }
 
 }  // namespace

@@ -17,6 +17,13 @@ namespace {
 #define MOE_FUSE_ADD(instruction, sums, a, equivalent) sums = BitCast<decltype(sums)>(equivalent)
 #endif
 
+// AVX-VNNI has the names of AVX-512's instructions, in the older encoding.
+#if defined(MOE_FUSE_AVX2)
+#define MOE_FUSE_VNNI "%{vex%} "
+#else
+#define MOE_FUSE_VNNI ""
+#endif
+
 MOE_FUSE_INLINE Float AddProducts(Float sums, Float a, Float b) {
   MOE_FUSE_ACCUMULATE("vfmadd231ps", sums, a, b, Fma(a, b, sums));
   return sums;
@@ -37,7 +44,8 @@ MOE_FUSE_INLINE NativeInt Native(Int lanes) { return BitCast<NativeInt>(lanes); 
 // Two int16 by two int16.
 MOE_FUSE_INLINE Int DotWords(Int sums, Int a, Int b) {
 #if defined(MOE_FUSE_BYTE_DOT)
-  MOE_FUSE_ACCUMULATE("vpdpwssd", sums, a, b, _mm512_dpwssd_epi32(Native(sums), Native(a), Native(b)));
+  MOE_FUSE_ACCUMULATE(MOE_FUSE_VNNI "vpdpwssd", sums, a, b,
+                      MOE_FUSE_X86(add_epi32)(Native(sums), MOE_FUSE_X86(madd_epi16)(Native(a), Native(b))));
 #else
   const Int products = BitCast<Int>(MOE_FUSE_X86(madd_epi16)(Native(a), Native(b)));
   MOE_FUSE_ADD("vpaddd", sums, products, sums + products);
@@ -45,11 +53,16 @@ MOE_FUSE_INLINE Int DotWords(Int sums, Int a, Int b) {
   return sums;
 }
 
-// Four uint8 by four int8, into two int16 sums to a lane. Neither may overflow.
+// Four uint8 by four int8, into two int16 sums to a lane. They wrap round.
 MOE_FUSE_INLINE Int DotSmallBytes(Int sums, Int a, Int b) {
   const NativeInt products = MOE_FUSE_X86(maddubs_epi16)(Native(a), Native(b));
   MOE_FUSE_ADD("vpaddw", sums, products, MOE_FUSE_X86(add_epi16)(Native(sums), products));
   return sums;
+}
+
+// The sum of each lane's two int16.
+MOE_FUSE_INLINE Int WidenWordPairs(Int sums) {
+  return BitCast<Int>(MOE_FUSE_X86(madd_epi16)(Native(sums), Native(Int{} + 0x00010001)));
 }
 
 // The low halves of two lanes, in one.
@@ -76,14 +89,64 @@ MOE_FUSE_INLINE Int WidenBytePair(Int bytes, int pair) {
 MOE_FUSE_INLINE Float LookUp(Float table, Bits lanes) {
   return _mm512_permutexvar_ps(BitCast<NativeInt>(lanes), table);
 }
+#elif defined(MOE_FUSE_AVX2)
+// By the low three.
+MOE_FUSE_INLINE Float LookUp(Float table, Bits lanes) {
+  return _mm256_permutevar8x32_ps(table, BitCast<NativeInt>(lanes));
+}
 #endif
+
+// Each byte, which is below 16, picks one of the table's first 16.
+#if defined(MOE_FUSE_X86)
+MOE_FUSE_INLINE Int LookUpBytes(Bits table, Int bytes) {
+  return BitCast<Int>(MOE_FUSE_X86(shuffle_epi8)(BitCast<NativeInt>(table), Native(bytes)));
+}
+#elif defined(MOE_FUSE_NEON)
+MOE_FUSE_INLINE Int LookUpBytes(Bits table, Int bytes) {
+  return BitCast<Int>(vqtbl1q_u8(BitCast<uint8x16_t>(table), BitCast<uint8x16_t>(bytes)));
+}
+#endif
+
+// Whether every byte of every vector that it is shown has one of some bits.
+class EveryByte {
+ public:
+#if defined(MOE_FUSE_NATIVE_X86) && defined(MOE_FUSE_AVX512)
+  MOE_FUSE_INLINE void Show(Int bytes, uint8_t bits) {
+    has_ = _mm512_mask_test_epi8_mask(has_, Native(bytes), _mm512_set1_epi8(bits));
+  }
+  MOE_FUSE_INLINE bool Holds() const { return _kortestc_mask64_u8(has_, has_); }
+
+ private:
+  __mmask64 has_ = ~0ull;
+#else
+  MOE_FUSE_INLINE void Show(Int bytes, uint8_t bits) { least_ = Min(least_, BitCast<Bytes>(bytes) & bits); }
+  MOE_FUSE_INLINE bool Holds() const {
+    return !Reduce<int32_t>(BitCast<Int>(least_ == 0), [](auto a, auto b) { return a | b; });
+  }
+
+ private:
+  using Bytes = Vector<uint8_t, 4 * kLanes>;
+  Bytes least_ = ~Bytes{};
+#endif
+};
+
+// The sign of `x`, with the larger magnitude of the two. Both are finite.
+MOE_FUSE_INLINE Float AtLeast(Float x, float size) {
+#if defined(MOE_FUSE_NATIVE_X86) && defined(MOE_FUSE_AVX512)
+  return _mm512_range_ps(x, Splat(size), 3);
+#else
+  const Bits sign = BitCast<Bits>(x) & Constant<1u << 31>();
+  return BitCast<Float>(BitCast<Bits>(Max(BitCast<Int>(BitCast<Bits>(x) ^ sign), BitCast<Int>(Splat(size)))) | sign);
+#endif
+}
 
 #if defined(MOE_FUSE_BYTE_DOT)
 // Four bytes by four int8. The former are unsigned on x86 and signed on Arm.
 #if defined(MOE_FUSE_X86)
 constexpr bool kDotBytesIsSigned = false;
 MOE_FUSE_INLINE Int DotBytes(Int sums, Int a, Int b) {
-  MOE_FUSE_ACCUMULATE("vpdpbusd", sums, a, b, _mm512_dpbusd_epi32(Native(sums), Native(a), Native(b)));
+  MOE_FUSE_ACCUMULATE(MOE_FUSE_VNNI "vpdpbusd", sums, a, b,
+                      MOE_FUSE_X86(dpbusd_epi32)(Native(sums), Native(a), Native(b)));
   return sums;
 }
 #else

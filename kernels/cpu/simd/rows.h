@@ -61,7 +61,7 @@ MOE_FUSE_INLINE RowGroup QuantiseGroup(const std::byte* floats, int size, float 
   if (Dot::kZeroPoint == 0) return {scale, 0, 0};
   const uint32_t total = Reduce<uint32_t>(sum, [](auto a, auto b) { return a + b; });
   return {scale, scale * static_cast<float>(static_cast<int32_t>(total)),
-          static_cast<int32_t>(-total * Dot::kZeroPointInProducts)};
+          static_cast<int32_t>(-total * Dot::kZeroPointInProducts & Dot::kStartBits)};
 }
 
 // Writes `count` values times `factor` as `stored`, and pads them with zeros to `padded`.

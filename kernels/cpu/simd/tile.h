@@ -45,6 +45,11 @@ class Tile {
   [[gnu::noinline]] static void Multiply(const WeightChunk& chunk, int panel, const RowChunk* rows, StripRow* sums) {
     Tile tile(chunk, kPanels == 1 ? panel : 0, rows, sums);
     for (int group = 0, left = chunk.steps, size = chunk.group_steps; left > 0; ++group, left -= size) {
+      if (group * size == kChunk / Dot::kDepth) {
+        group = 0;
+        rows += kRows;
+        tile.inputs_ = rows->values;
+      }
       Sums products;
       Vectors scales;
       if constexpr (kScaled) tile.TakeScales(scales);
@@ -81,6 +86,8 @@ class Tile {
     groups_.LoadScales(scales);
     KeepInMemory(scales);
     groups_.NextGroup();
+    for (int64_t line = 0; line < ahead_.group_scale_bytes; line += 64) Prefetch(ahead_.scales + line);
+    ahead_.scales += ahead_.group_scale_bytes;
   }
 
   MOE_FUSE_INLINE static void Start(const RowChunk* rows, int group, Sums& products) {
@@ -105,28 +112,50 @@ class Tile {
       return;
     }
     do {
-      Prefetch(ahead_.next);
-      if (ahead_.every_panel) {
+      if (kPanels > 1 && ahead_.leap_from) {
         MOE_FUSE_UNROLL
-        for (int panel = 1; panel < kFetchedPanels; ++panel) Prefetch(ahead_.next + panel * ahead_.panel_bytes);
-        if (kPanels > 1 && ahead_.next == ahead_.leap_from) ahead_.next = ahead_.leap_to;
+        for (int panel = 0; panel < kPanels; ++panel) PrefetchNear(ahead_.next + panel * panel_bytes_);
+        if (ahead_.next == ahead_.leap_from) ahead_.next = ahead_.leap_to;
+      } else {
+        Prefetch(ahead_.next);
+        if (ahead_.every_panel) {
+          MOE_FUSE_UNROLL
+          for (int panel = 1; panel < kFetchedPanels; ++panel) Prefetch(ahead_.next + panel * ahead_.panel_bytes);
+        }
       }
       ahead_.next += ahead_.step_bytes;
       Step(products);
     } while (inputs_ != end);
   }
 
+  // Where the step has vector `v` of its weights.
+  MOE_FUSE_INLINE const std::byte* Lanes(int v) const {
+    return lanes_ + v / kPanelVectors * panel_bytes_ + v % kPanelVectors * kLanes * Dot::kLaneBytes;
+  }
+
   MOE_FUSE_INLINE void Step(Sums& products) {
+    if constexpr (!std::is_void_v<typename Dot::Shortcut>) {
+      EveryByte codes;
+      MOE_FUSE_UNROLL
+      for (int v = 0; v < kVectors; ++v) codes.Show(Load<Int>(Lanes(v)), Dot::Shortcut::kNeededBits);
+      ForgetLoads();
+      if (codes.Holds()) [[likely]] {
+        return StepWith<typename Dot::Shortcut>(products);
+      }
+    }
+    StepWith<Dot>(products);
+  }
+
+  template <class Codes>
+  MOE_FUSE_INLINE void StepWith(Sums& products) {
     MOE_FUSE_UNROLL
     for (int part = 0; part < Dot::kParts; ++part, inputs_ += 4) {
       MOE_FUSE_UNROLL
       for (int i = 0; i < kRows * kVectors; ++i) {  // the shorter side goes round fastest
         const int r = kRows < kVectors ? i % kRows : i / kVectors, v = kRows < kVectors ? i / kRows : i % kVectors;
-        const int64_t offset = v / kPanelVectors * panel_bytes_ + v % kPanelVectors * kLanes * Dot::kLaneBytes;
-        const auto weights = Dot::Weights(lanes_ + offset, part);
-        products[r][v] = Dot::Add(products[r][v], weights, inputs_ + r * sizeof(RowChunk));
+        products[r][v] = Dot::Add(products[r][v], Codes::Weights(Lanes(v), part), inputs_ + r * sizeof(RowChunk));
       }
-      ForgetLoads();
+      if (3 * kVectors + kRows * kVectors > kRegisters) ForgetLoads();
     }
     lanes_ += kPanelWidth * Dot::kLaneBytes;
   }
@@ -153,20 +182,23 @@ class Tile {
 };
 
 // Products assume the implied zero point. This adds what stored ones change, one multiply-add to a group.
-inline void CorrectZeroPoints(const WeightChunk& chunk, float implied, int strips, const RowChunk* rows, int count,
-                              StripRow* sums) {
-  const int group_count = (chunk.steps + chunk.group_steps - 1) / chunk.group_steps;
+inline void CorrectZeroPoints(const WeightChunk& chunk, int chunk_steps, float implied, int strips,
+                              const RowChunk* first_rows, int count, StripRow* sums) {
   for (int column = 0; column < strips * kStripWidth; column += kLanes) {
-    Float shifts[kMaxGroups];
     GroupScales groups = chunk.groups;
-    for (int group = 0; group < group_count; ++group, groups.NextGroup()) {
-      shifts[group] = groups.Offset(column / kLanes, implied) * groups.Scale(column / kLanes);
-    }
-    for (int r = 0; r < count; ++r) {
-      float* sum = sums[column / kStripWidth * count + r].columns + column % kStripWidth;
-      Float total = Load<Float>(sum);
-      for (int g = 0; g < group_count; ++g) total = Fma(shifts[g], Splat(rows[r].groups[g].sum), total);
-      Store(total, sum);
+    const RowChunk* rows = first_rows;
+    for (int left = chunk.steps; left > 0; left -= chunk_steps, rows += count) {
+      const int group_count = (Min(left, chunk_steps) + chunk.group_steps - 1) / chunk.group_steps;
+      Float shifts[kMaxGroups];
+      for (int group = 0; group < group_count; ++group, groups.NextGroup()) {
+        shifts[group] = groups.Offset(column / kLanes, implied) * groups.Scale(column / kLanes);
+      }
+      for (int r = 0; r < count; ++r) {
+        float* sum = sums[column / kStripWidth * count + r].columns + column % kStripWidth;
+        Float total = Load<Float>(sum);
+        for (int g = 0; g < group_count; ++g) total = Fma(shifts[g], Splat(rows[r].groups[g].sum), total);
+        Store(total, sum);
+      }
     }
   }
 }

@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <cstring>
 
-#if defined(MOE_FUSE_AVX512) && defined(MOE_FUSE_EMULATE_AVX512)
+#if defined(MOE_FUSE_EMULATE_AVX512)
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 #undef _mm512_madd_epi16  // SIMDe 0.7.4 gives this alias the wrong parameters
@@ -79,6 +79,9 @@ MOE_FUSE_INLINE To BitCast(From value) {
 
 // Into the second-level cache. Any address will do.
 MOE_FUSE_INLINE void Prefetch(const std::byte* address) { __builtin_prefetch(address, 0, 2); }
+
+// Into the first-level cache, which is faster for what is wanted within a microsecond.
+MOE_FUSE_INLINE void PrefetchNear(const std::byte* address) { __builtin_prefetch(address, 0, 3); }
 
 // Makes the compiler load again what it would otherwise keep, at the cost of a register that a tile cannot spare.
 MOE_FUSE_INLINE void ForgetLoads() { asm volatile("" ::: "memory"); }
@@ -193,7 +196,11 @@ MOE_FUSE_INLINE Bits LoadWords(const std::byte* from) {
 
 // One byte to a lane, zero-extended.
 MOE_FUSE_INLINE Int LoadBytes(const std::byte* from) {
+#if defined(MOE_FUSE_NATIVE_X86) && defined(MOE_FUSE_AVX512)
+  return BitCast<Int>(_mm512_cvtepu8_epi32(Load<__m128i>(from)));
+#else
   return Convert<Int>(Convert<Vector<uint16_t>>(Load<Vector<uint8_t>>(from)));
+#endif
 }
 
 // The low byte of each lane.

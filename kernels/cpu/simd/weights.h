@@ -48,7 +48,7 @@ MOE_FUSE_INLINE WeightChunk StoredChunk(const MatmulJob& job, const ChunkPlace& 
   const int64_t panel_bytes = job.weights.panel_bytes;
   const int steps = (place.depth + Dot::kDepth - 1) / Dot::kDepth;
   const Lookahead ahead = {StoredLanes<Dot>(job, next), kPanelWidth * Dot::kLaneBytes, true, panel_bytes};
-  return {StoredLanes<Dot>(job, place), panel_bytes, steps, steps, {}, ahead};
+  return {StoredLanes<Dot>(job, place), panel_bytes, steps, kChunk / Dot::kDepth, {}, ahead};
 }
 
 inline WeightChunk DecodedChunk(const WeightScratch& scratch, int steps, Lookahead ahead) {
@@ -94,11 +94,36 @@ struct InPlace {
 
   static WeightChunk Read(const MatmulJob& job, const ChunkPlace& place, const ChunkPlace& next, int group_size,
                           WeightScratch&) {
+    const WeightChunk chunk = View(job, place, next, group_size);
+    if constexpr (Dot::kMaxGroup > 0) PrefetchScales(job, place, chunk.groups);
+    return chunk;
+  }
+
+  // The strips' whole depth, for a tile that reads each weight once, straight from memory.
+  MOE_FUSE_INLINE static WeightChunk Stream(const MatmulJob& job, const ChunkPlace& place, int group_size) {
+    // Far enough to hide the latency at a page's start, and near enough to leave the rest to the hardware.
+    constexpr int kLeadBytes = 2048;  // for a tile of one strip
+    WeightChunk chunk = View(job, place, place, group_size);
+    Lookahead& ahead = chunk.ahead;
+    const int64_t leap = (2 * place.strips - 1) * chunk.panel_bytes;
+    ahead.leap_from = chunk.first + chunk.panel_bytes - ahead.step_bytes;
+    ahead.leap_to = ahead.leap_from + leap;
+    ahead.next += kLeadBytes / place.strips;
+    if (ahead.next > ahead.leap_from) ahead.next = ahead.leap_to + ahead.step_bytes;
+    if constexpr (Dot::kMaxGroup > 0) {
+      const int block_bytes = 2 * place.strips * kPanelWidth * static_cast<int>(SizeOf(job.scales.type));
+      ahead.scales = chunk.groups.scales.data + 2 * place.strips * job.scales.panel_bytes;
+      ahead.group_scale_bytes = (block_bytes - 1) / chunk.groups.block_groups + 1;
+    }
+    return chunk;
+  }
+
+  MOE_FUSE_INLINE static WeightChunk View(const MatmulJob& job, const ChunkPlace& place, const ChunkPlace& next,
+                                          int group_size) {
     WeightChunk chunk = StoredChunk<Dot>(job, place, next);
     if constexpr (Dot::kMaxGroup > 0) {
       chunk.group_steps = group_size / Dot::kDepth;
       chunk.groups = StoredScales(job, place, group_size);
-      PrefetchScales(job, place, chunk.groups);
     }
     return chunk;
   }
@@ -111,10 +136,8 @@ struct ThroughFloat32 {
 };
 
 // Quantised weights of any block size, to their exact values.
-template <int kBits>
+template <class Codes>
 struct Dequantised : ThroughFloat32 {
-  using Codes = CodesAsFloats<kBits>;
-
   static WeightChunk Read(const MatmulJob& job, const ChunkPlace& place, const ChunkPlace& next, int,
                           WeightScratch& scratch) {
     const WeightChunk stored = StoredChunk<Codes>(job, place, next);
@@ -138,7 +161,8 @@ struct Dequantised : ThroughFloat32 {
   MOE_FUSE_INLINE static void Decode(const std::byte* from, int k, int end, Float scale, Float offset, std::byte* to) {
     constexpr int kStepBytes = kPanelWidth * 4;
     const auto decode = [&](int step, int part) {
-      const Float codes = Codes::Weights(from + step * kStepBytes, part) + offset;
+      const Float stored = Codes::Weights(from + step * kStepBytes, part);
+      const Float codes = Codes::kZeroPoint ? stored + offset : Codes::Total(stored, {});
       Store(codes * scale, to + (step * Codes::kDepth + part) * kStepBytes);
     };
     while (k < end) {

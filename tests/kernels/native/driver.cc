@@ -78,8 +78,8 @@ std::map<int, OwnedTensor> ReadInputs() {
   std::map<int, OwnedTensor> inputs;
   for (int left = Read<int>(); left > 0; --left) {
     const int index = Read<int>(), type = Read<int>();
-    Shape shape(Read<int>());
-    for (int64_t& extent : shape) extent = Read<int64_t>();
+    Shape shape;
+    for (int axes = Read<int>(); axes > 0; --axes) shape.push_back(Read<int64_t>());
     const OwnedTensor& input = inputs[index] = OwnedTensor(static_cast<Type>(type), shape);
     std::cin.ignore().read(input.memory.get(), input.bytes);
   }

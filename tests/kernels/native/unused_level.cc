@@ -2,5 +2,8 @@
 #include "core/level.h"
 
 namespace moe_fuse {
-extern const Level MOE_FUSE_LEVEL = {LEVEL_NAME, {}, {}, {}, {}, {}, {}, {}};
+namespace {
+const RowKernels none = {};
 }
+extern const Level MOE_FUSE_LEVEL = {LEVEL_NAME, {}, none};
+}  // namespace moe_fuse
