@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 import typer
@@ -20,6 +20,7 @@ from benchmarks.block_peers import Ggml, Run, on_onnxruntime, on_pytorch
 from benchmarks.block_results import MODES, Cell, Mode, Timing, draw, print_table
 from moe_fuse import runtime
 from moe_fuse.arrays import Array
+from moe_fuse.quantisation.formats import FORMATS
 
 _CHECKED_TOKENS = _WARMING_TOKENS = 128
 _TURN_SECONDS, _PAUSE_SECONDS = 0.04, 0.025  # the pause lets the last contender's threads go to sleep
@@ -123,6 +124,7 @@ def main(
     rounds: Annotated[int, typer.Option(min=1, help="The turns that each contender gets in each cell.")] = 11,
     skew: Annotated[float, typer.Option(help="How much the tokens share; 1 makes routing very uneven.")] = 0,
     float32: Annotated[bool, typer.Option("--float32", help="Weights that are not exactly bfloat16.")] = False,
+    shipped: Annotated[Literal["fp8", "mxfp4"] | None, typer.Option(help="Weights that came so, and stay so.")] = None,
     avx2: Annotated[bool, typer.Option("--avx2", help="Forces AVX2 wherever a contender allows it.")] = False,
     torch: Annotated[bool, typer.Option(help="Times PyTorch, if it is installed.")] = True,
     ggml: Annotated[Path | None, typer.Option(exists=True, help="A folder that holds libggml-cpu.so.")] = None,
@@ -134,6 +136,9 @@ def main(
     if not all(count.isdecimal() and int(count) for count in tokens.split(",")):
         raise typer.BadParameter("--tokens takes counts of 1 or more, such as 1,16,128")
     counts = list(map(int, tokens.split(",")))
+    chosen = [MODES[mode] for mode in modes.split(",")]
+    if shipped:
+        chosen = [m._replace(weights=shipped) for m in chosen if m.compute in ("fp32", FORMATS[shipped].compute)]
     if avx2:
         os.environ.update(_AVX2_SWITCHES)
     torch = torch and importlib.util.find_spec("torch") is not None
@@ -141,10 +146,17 @@ def main(
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
             limits = Limits(folder, threads, avx2)
-            race = Race(Block.draw(shape, bfloat16=not float32), folder, threads, skew, ggml, torch)
+            race = Race(
+                Block.draw(shape, not float32, FORMATS[shipped] if shipped else None),
+                folder,
+                threads,
+                skew,
+                ggml,
+                torch,
+            )
             title = f"{name}: {shape}; {runtime.cpu_level()}, threads: {threads}"
             print(f"{title}\nThe busiest expert has {race.busiest_expert():.1f} times the mean's rows.", flush=True)
-            cells = [cell for mode in modes.split(",") for cell in race.run(MODES[mode], counts, rounds, limits)]
+            cells = [cell for mode in chosen for cell in race.run(mode, counts, rounds, limits)]
             print(f"Best rates seen: {limits}\n")
             print_table(cells, limits.best)
         if plot:

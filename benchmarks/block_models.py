@@ -1,6 +1,6 @@
 """One SwiGLU block at a real model's size: its answer in NumPy, and the ONNX forms that a user could run today."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,8 @@ from moe_fuse.arrays import Array
 from moe_fuse.files import tensors
 from moe_fuse.operators import reference
 from moe_fuse.operators.builder import Builder
+from moe_fuse.quantisation.floats import round_to
+from moe_fuse.quantisation.formats import Format
 
 _QMOE_BLOCK = 32
 _PAGE = 4096
@@ -49,8 +51,8 @@ class Block:
     down: Array
 
     @classmethod
-    def draw(cls, shape: Shape, bfloat16: bool) -> "Block":
-        """Published checkpoints are bfloat16, so their float32 exports hold nothing in the low bits."""
+    def draw(cls, shape: Shape, bfloat16: bool, shipped: Format | None = None) -> "Block":
+        """Published checkpoints are bfloat16, or `shipped`, so their float32 exports hold nothing in the low bits."""
         rng = np.random.default_rng(0)
 
         def matrices(*dims: int) -> Array:
@@ -59,6 +61,9 @@ class Block:
             values *= 3.4 / dims[-1] ** 0.5  # about unit variance in, unit variance out
             if bfloat16:
                 values.view(np.uint32)[...] &= 0xFFFF0000
+            if shipped and values.ndim == 3:
+                for matrix in values:
+                    matrix[...] = round_to(shipped, matrix).values()
             return values
 
         e, _, h, w = shape
@@ -114,9 +119,6 @@ class _Model(Builder):
         top, ids = self.node("TopK", [self.logits, [self._block.shape.k]], ["top", "ids"])
         return ids, self.op("Softmax", top)
 
-    def swiglu(self, gate: str, up: str) -> str:
-        return self.op("Mul", self.op("Mul", gate, self.op("Sigmoid", gate)), up)
-
     def save(self) -> None:
         self.nodes[-1].output[0] = "y"
         shape: list[str | int] = ["tokens", self._block.shape.hidden]
@@ -126,7 +128,11 @@ class _Model(Builder):
         onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10), self._path)
 
 
-def write_loop(block: Block, path: Path) -> None:
+def swiglu(builder: Builder, gate: str, up: str) -> str:
+    return builder.op("Mul", builder.op("Mul", gate, builder.op("Sigmoid", gate)), up)
+
+
+def write_loop(block: Block, path: Path, hidden: Callable[[Builder, str, str], str] = swiglu) -> None:
     """A sparse loop over the experts: the fastest spelling in standard operators, and the model that is fused."""
     model = _Model(block, path)
     op, (ids, mix) = model.op, model.route()
@@ -136,7 +142,7 @@ def write_loop(block: Block, path: Path) -> None:
         places = op("Transpose", op("NonZero", op("Equal", ids, expert)))
         tokens = op("Gather", places, 0, axis=1)
         rows = op("Gather", "x", tokens)
-        rows = op("MatMul", model.swiglu(op("MatMul", rows, gate), op("MatMul", rows, up)), down)
+        rows = op("MatMul", hidden(model, op("MatMul", rows, gate), op("MatMul", rows, up)), down)
         rows = op("Mul", rows, op("Unsqueeze", op("GatherND", mix, places), [1]))
         y = op("ScatterND", y, op("Unsqueeze", tokens, [1]), rows, reduction="add")
     model.save()

@@ -28,6 +28,7 @@ from moe_fuse.graph.facts import attributes_of
 from moe_fuse.operators.definitions import DenseMatmul, GroupedMatmul, operator_of
 
 PROMPT, DEPTH, NEW_TOKENS = 512, 2048, 32
+LLAMA, IK = "llama.cpp", "ik_llama.cpp"
 
 
 class Rates(NamedTuple):
@@ -92,7 +93,7 @@ def our_rates(model: LanguageModel, vocabulary: int, repeats: int) -> Rates:
     return Rates(prompt, decoding, statistics.mean(rate(1, NEW_TOKENS, fresh=False) for _ in range(repeats)))
 
 
-def their_rates(program: Path, gguf: Path, threads: int, repeats: int) -> Rates:
+def their_rates(engine: str, program: Path, gguf: Path, threads: int, repeats: int) -> Rates:
     def run(*options: object) -> list[float]:
         words = [program.resolve(), "-m", gguf, "-t", threads, "-r", repeats, "-n", NEW_TOKENS, "-o", "json", *options]
         done = subprocess.run(list(map(str, words)), capture_output=True, text=True)
@@ -100,6 +101,8 @@ def their_rates(program: Path, gguf: Path, threads: int, repeats: int) -> Rates:
             sys.exit(f"{program} failed on {gguf}:\n{done.stderr}")
         return [test["avg_ts"] for test in json.loads(done.stdout)]
 
+    if engine == IK:  # with its weights repacked at load, which is its fastest way
+        return Rates(*run("-p", PROMPT, "-gp", f"{DEPTH},{NEW_TOKENS}", "-rtr", 1))
     return Rates(*run("-p", PROMPT), *run("-p", 0, "-d", DEPTH))
 
 
@@ -116,23 +119,29 @@ def main(
         list[str], typer.Argument(metavar="FOLDER[=GGUF,...]", help="A --for cpu folder, and its peers' files.")
     ],
     llama_bench: Annotated[Path | None, typer.Option(help="Your own native build of llama-bench.")] = None,
+    ik_llama_bench: Annotated[Path | None, typer.Option(help="The same of ik_llama.cpp.")] = None,
     threads: Annotated[int, typer.Option(min=1)] = 2,
     repeats: Annotated[int, typer.Option(min=1)] = 3,
 ) -> None:
-    """Each folder is timed, then its peers. A lead is over the fastest of them in that column."""
+    """Each folder is timed, then its peers. A lead is over an engine's fastest file in that column."""
+    engines = {name: program for name, program in ((LLAMA, llama_bench), (IK, ik_llama_bench)) if program}
     with tempfile.TemporaryDirectory() as scratch:
         limits = Limits(Path(scratch), threads, avx2=False)
     results = []
     for name, _, files in (model.partition("=") for model in models):
         folder, ggufs = Path(name), [Path(file) for file in files.split(",") if file]
-        if ggufs and llama_bench is None:
+        if ggufs and not engines:
             sys.exit("A GGUF file needs --llama-bench.")
         limits.measure()
         with Worker(moe_fuse.load, folder, threads) as worker:
             ours, peak = worker.run(our_rates, Settings(folder).vocabulary, repeats), worker.peak_bytes()
         limits.measure()
         first = first_token_seconds(folder, threads)
-        peers = {gguf: their_rates(llama_bench, gguf, threads, repeats) for gguf in ggufs if llama_bench}
+        peers = {
+            engine: {gguf: their_rates(engine, program, gguf, threads, repeats) for gguf in ggufs}
+            for engine, program in engines.items()
+            if ggufs
+        }
         print(folder, ours, *peers.values(), sep="\n    ", file=sys.stderr)
         results.append((folder, ours, peak, first, peers))
 
@@ -140,15 +149,17 @@ def main(
     for folder, ours, peak, first, peers in results:
         cells = []
         for column, (rate, limit) in enumerate(zip(ours, work_of(folder).limits(limits.best), strict=True)):
-            lead = f", {rate / max(peer[column] for peer in peers.values()):.2f}x" if peers else ""
-            cells.append(f"{rate:.1f} ({rate / limit:.0%}{lead})")
+            leads = (f", {rate / max(peer[column] for peer in runs.values()):.2f}x" for runs in peers.values())
+            cells.append(f"{rate:.1f} ({rate / limit:.0%}{''.join(leads)})")
         size = open_model(folder / interface.MODEL).size
         rows.append([folder.name, f"{size / 1e9:.2f}", *cells, f"{peak / 1e9:.2f}", f"{first:.1f}"])
-        for gguf, rates in peers.items():
-            rows.append([gguf.name, f"{gguf.stat().st_size / 1e9:.2f}", *(f"{r:.1f}" for r in rates), None, None])
+        for engine, runs in peers.items():
+            for gguf, rates in runs.items():
+                figures = f"{gguf.stat().st_size / 1e9:.2f}", *(f"{rate:.1f}" for rate in rates)
+                rows.append([f"{engine} {gguf.stem}", *figures, None, None])
     say_table(["model", "GB", f"prompt of {PROMPT}", "decoding", f"at {DEPTH}", "peak GB", "first token, s"], rows)
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    say(f"Tokens a second (share of the limit, lead). {cpu[1] if cpu else 'This CPU'}, {threads} threads: {limits}")
+    say(f"Tokens a second (share of the limit, leads). {cpu[1] if cpu else 'This CPU'}, {threads} threads: {limits}")
 
 
 if __name__ == "__main__":
