@@ -21,9 +21,9 @@ from moe_fuse.errors import MoeFuseError
 from moe_fuse.files import ModelFile, ModelWriter, open_model, staged_folder
 from moe_fuse.files.formats import as_path
 from moe_fuse.files.staging import is_among
-from moe_fuse.for_cpu import rewrite_for_cpu
+from moe_fuse.for_cpu import is_in_place, rewrite_for_cpu, write_chained
 from moe_fuse.generating.genai import write_genai_config
-from moe_fuse.generating.interface import MANIFEST
+from moe_fuse.generating.interface import CHAINED, MANIFEST
 from moe_fuse.graph.facts import opset_of
 from moe_fuse.report import Progress, Report, Size, silent
 
@@ -84,6 +84,8 @@ def convert(
             # transformers' loader insists on this name, whichever data file the model reads.
             (staged.path / f"{model}.data").touch()
             write_genai_config(staged.path, source.proto)
+            if to == "fused" and (choices.for_cpu or is_in_place(source.proto)):
+                write_chained(staged.path / model)
             staged.publish(last=[str(model), MANIFEST])
             result["output"] = str(output / model)
     return result
@@ -113,4 +115,6 @@ def _checked(to: Target, plan: Plan) -> Plan:
 def _companions(folder: Path, source: ModelFile) -> list[Path]:
     """The tokenizer, the configuration and the like: all of an export's own files but its model."""
     files = (file for file in sorted(folder.iterdir()) if file.is_file() and not file.name.startswith("."))
-    return [file for file in files if file.suffix not in (".onnx", ".data") and not is_among(file, source.files)]
+    return [
+        file for file in files if file.suffix not in (".onnx", ".data", CHAINED) and not is_among(file, source.files)
+    ]

@@ -6,13 +6,14 @@ from moe_fuse.arrays import FLOAT16
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.files import ModelFile
 from moe_fuse.for_cpu.cache import is_in_place, put_cache_in_place, set_cache_type
+from moe_fuse.for_cpu.chains import write_chained
 from moe_fuse.for_cpu.check import check_rewrite
 from moe_fuse.for_cpu.sizes import Unproven
 from moe_fuse.for_cpu.trimming import divide_in_norms, select_logits
 from moe_fuse.generating import interface
 from moe_fuse.report import Progress, silent
 
-__all__ = ["rewrite_for_cpu"]
+__all__ = ["is_in_place", "rewrite_for_cpu", "write_chained"]
 
 
 def rewrite_for_cpu(source: ModelFile, lossy: bool, progress: Progress = silent) -> list[str]:

@@ -116,7 +116,7 @@ class InPlaceCache(_Graph):
     def __init__(self, session: ort.InferenceSession, batch: int) -> None:
         super().__init__(session, batch)
         self._windows: dict[str, int] = json.loads(session.get_modelmeta().custom_metadata_map[interface.IN_PLACE])
-        self._binding = session.io_binding()
+        self._binding, self._outputs = session.io_binding(), {value.name for value in session.get_outputs()}
         self._vocabulary = next(value.shape[2] for value in session.get_outputs() if value.name == interface.LOGITS)
         self._buffers: dict[str, tuple[mmap.mmap, Array]] = {}
         self._room = 0
@@ -154,7 +154,8 @@ class InPlaceCache(_Graph):
                 kept = np.s_[:, :, self._first_needed(name, self._released_at) : past]
                 tensor[kept] = self._buffers[name][1][kept]
             self._binding.bind_input(name, "cpu", 0, dtype, shape, tensor.ctypes.data)
-            self._binding.bind_output(interface.present_of(name), "cpu", 0, dtype, shape, tensor.ctypes.data)
+            if interface.present_of(name) in self._outputs:  # a chain writes into the input itself
+                self._binding.bind_output(interface.present_of(name), "cpu", 0, dtype, shape, tensor.ctypes.data)
             self._buffers[name] = pages, tensor
         self._room = room
 

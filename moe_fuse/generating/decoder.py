@@ -30,7 +30,9 @@ def decoding_options() -> ort.SessionOptions:
 
 def open_graph(path: Path, threads: int = 0, kernels: bool = True) -> Cache:
     with _reporting(f"open {path}"):
-        session = runtime.session(path, kernels=kernels, threads=threads, options=decoding_options())
+        chained = interface.chained_path(path)
+        graph = chained if kernels and chained.is_file() else path
+        session = runtime.session(graph, kernels=kernels, threads=threads, options=decoding_options())
     names = [value.name for value in session.get_inputs()]
     if interface.IDS not in names or not any(name.startswith(interface.PAST) for name in names):
         raise MoeFuseError(f"{path} has no KV cache; make a folder with `moe-fuse export`")

@@ -1,5 +1,8 @@
 """The names in an exported folder, and those by which its graph is driven."""
 
+import hashlib
+from pathlib import Path
+
 MODEL = "model.onnx"
 MANIFEST = "export.json"  # transformers' own; it makes a folder an export
 
@@ -9,6 +12,12 @@ FIRST_LOGIT = "first_logit"
 # Metadata of a graph whose cache can be written in place: as JSON, each cache input's window, or 0.
 IN_PLACE = "moe_fuse.cache_in_place"
 PAST, PRESENT = "input.cache.", "output.cache."
+CHAINED = ".chain"
+
+
+def chained_path(model: Path) -> Path:
+    """The faster graph that `--for cpu` writes. It is named after the model's content, so an edit disowns it."""
+    return model.with_suffix(f".{hashlib.sha256(model.read_bytes()).hexdigest()[:16]}{CHAINED}")
 
 
 def present_of(past: str) -> str:

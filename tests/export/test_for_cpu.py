@@ -49,6 +49,7 @@ def test_logits_are_pytorchs(for_cpu, family, kernels):
     model, folder, report = for_cpu(family)
     assert ("written in place" in report["for_cpu"][1]) == (family != "deepseek_v3")
     ours, expected = moe_fuse.load(folder, threads=1, kernels=kernels), pytorch_logits(model, IDS[:40])
+    assert interface.chained_path(folder / "model.onnx").is_file()
     parts = [ours.feed(IDS[:30], all_logits=True), ours.feed(IDS[30:31]), ours.feed(IDS[31:40])]
     assert errors(np.concatenate(parts), expected[[*range(31), 39]]).max() < 1e-5
 
