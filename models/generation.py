@@ -9,14 +9,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel
+from transformers import Cache, GenerationMixin, PreTrainedModel
 from transformers.exporters.base import ExportedModel
 from transformers.exporters.runners.runner_onnx import OnnxModelRunner
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from moe_fuse.errors import MoeFuseError
-from moe_fuse.models.export.options import MANIFEST
-from moe_fuse.models.export.recipe import static_cache
+from moe_fuse.generating.caches import empty_cache
+from moe_fuse.generating.interface import MANIFEST, PAST
 from moe_fuse.runtime import session_options
 
 
@@ -36,12 +36,10 @@ class ExportedLanguageModel(PreTrainedModel, GenerationMixin):  # type: ignore[n
         self.exported = exported
         self.generation_config = exported.generation_config
         runner = cast(OnnxModelRunner, exported.runners["model"])
+        self._session = runner.session
         self._shapes = {value.name: value.shape for value in runner.session.get_inputs()}
-        if not any(name.endswith(".keys") for name in self._shapes):
+        if not any(name.startswith(PAST) for name in self._shapes):
             raise MoeFuseError("this export has no KV cache; make one with `moe-fuse export`")
-        # A lossy --for cpu folder has a 16-bit cache in a float32 graph.
-        types = {value.type for value in runner.session.get_inputs() if value.name.endswith(".keys")}
-        self._cache_type = torch.float16 if types == {"tensor(float16)"} else exported.dtype
         context = self._shapes["attention_mask"][1]
         self._context = context if isinstance(context, int) else None
 
@@ -102,21 +100,15 @@ class ExportedLanguageModel(PreTrainedModel, GenerationMixin):  # type: ignore[n
             output = self._run(ids[:, start : start + width], mask, positions[:, start : start + width], cache)
             cache = output["cache"]
             logits.append(output["logits"])
-        cache.crop(-padding)
+        if padding:
+            cache.crop(-padding)
         output["logits"] = torch.cat(logits, dim=1)[:, :tokens]
         return output
 
     def _empty_cache(self, batch: int) -> Cache:
-        """The graph needs tensors even for no positions, where transformers' caches start without any."""
-        cache = DynamicCache() if self._context is None else static_cache(self.config, self._context)
-        keys, values = (
-            [
-                torch.zeros(batch, shape[1], 0, shape[3], dtype=self._cache_type)
-                for name, shape in self._shapes.items()
-                if name.endswith(kind)
-            ]
-            for kind in (".keys", ".values")
-        )
-        for layer, states in enumerate(zip(keys, values, strict=True)):
-            cache.update(*states, layer)
-        return cache
+        """The graph needs tensors even for no positions, where transformers' caches start without any.
+
+        The runner finds them by their paths, and returns a real cache.
+        """
+        tensors = empty_cache(self._session, batch)
+        return cast(Cache, {name.removeprefix(PAST): torch.from_numpy(tensors[name]) for name in tensors})

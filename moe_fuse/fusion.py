@@ -32,7 +32,7 @@ from moe_fuse.passes.graph import Graph
 from moe_fuse.passes.read import Refusal, read_blocks
 from moe_fuse.passes.rewrite import Precision, Replacement
 from moe_fuse.passes.splice import splice
-from moe_fuse.passes.tracing.statics import Statics
+from moe_fuse.passes.tracing.statics import Statics, TensorReader
 from moe_fuse.report import BlockReport, Progress, Report, Size, silent
 
 if TYPE_CHECKING:
@@ -76,9 +76,28 @@ def fuse(
     output = source.path.with_suffix(".fused.onnx") if output is None else output
     if plan.calibrate:
         return _fuse_calibrated(source, output, plan, consent, strict, progress)
+    return _fuse_to_file(source, output, precision, dense, consent, strict, progress)
+
+
+def fuse_opened(source: ModelFile, read: TensorReader, output: StrPath, plan: Plan, progress: Progress) -> Report:
+    """As `fuse` without calibration, for a model whose tensors the pass gets from `read`. Edits `source.proto`."""
+    precision, consent = _precision(plan.weights, plan.compute, plan.dense, plan.portable), _consent("keep", False)
+    return _fuse_to_file(source, output, precision, plan.dense, consent, False, progress, read)
+
+
+def _fuse_to_file(
+    source: ModelFile,
+    output: StrPath,
+    precision: Precision,
+    dense: DenseChoice,
+    consent: Consent,
+    strict: bool,
+    progress: Progress,
+    read: TensorReader | None = None,
+) -> Report:
     with ModelWriter(output, source) as writer:
         result = _begin(source, consent)
-        if _rewrite(source, writer, precision, dense, consent, strict, result, progress):
+        if _rewrite(source, writer, precision, dense, consent, strict, result, progress, read):
             progress("Writing", 0, 1)
             result["after"] = Size(nodes=report.count_nodes(source.proto), bytes=writer.publish(source.proto))
             result["output"] = str(writer.path)
@@ -177,6 +196,7 @@ def _rewrite(
     strict: bool,
     result: Report,
     progress: Progress,
+    read: TensorReader | None = None,
 ) -> bool:
     """Fills in the report's blocks. Returns whether `source.proto` has become the fused model."""
     require_bfloat16_support(opset_of(source.proto), precision.weights, precision.compute, dense)
@@ -186,7 +206,7 @@ def _rewrite(
     stored, graph = remarks.stored_weights(source.proto), Graph(source.proto)
     replacements: list[Replacement] = []
     prefixes = free_prefixes(source.proto, DOMAIN)
-    for found in _read_blocks(Statics(graph, source.array), consent, "Fusing blocks", progress):
+    for found in _read_blocks(Statics(graph, read or source.array), consent, "Fusing blocks", progress):
         entry = _block_report(found)
         result["blocks"].append(entry)
         if isinstance(found, Block):

@@ -1,14 +1,19 @@
-"""Loads a Hugging Face checkpoint, and refuses those that the recipe cannot export before reading their weights."""
+"""Opens a Hugging Face checkpoint, and refuses those that the recipe cannot export before reading their weights."""
 
+import copy
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForMultimodalLM,
     AutoTokenizer,
+    GenerationMixin,
     PreTrainedConfig,
     PreTrainedModel,
 )
@@ -17,30 +22,68 @@ from transformers.utils.hub import has_file
 
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.models.export.options import ExportDType
+from moe_fuse.models.export.shards import deferred_loading
 
+EXPORT_IT_YOURSELF = "export it to ONNX another way, then run moe-fuse on the file"
 _TORCH_DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
-_KEY_VALUE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
-# The formats in which GPT-OSS and DeepSeek-V3 are published. transformers widens them while loading.
-_WIDENED_FORMATS = ("mxfp4", "fp8")
-_EXPORT_IT_YOURSELF = "export it to ONNX yourself, then run moe-fuse on the file"
+_WRITERS_OF_TEXT: tuple[Any, ...] = (AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM)
+# The formats in which GPT-OSS and DeepSeek-V3 are published.
+_READABLE_FORMATS = ("mxfp4", "fp8")
+
+
+def outline_model(name: str, dtype: ExportDType) -> PreTrainedModel:
+    """The text decoder from its configuration alone. Every weight reads as 0, and takes no memory."""
+    config = _load_config(name)
+    auto_class = _auto_class(name, config)
+    if _quantisation(name, config):
+        del config.quantization_config
+    try:
+        with init_empty_weights(include_buffers=False):
+            model = auto_class.from_config(config, dtype=_TORCH_DTYPES[dtype], trust_remote_code=False)
+    except Exception as error:  # a model's own code runs here, and may raise anything
+        raise MoeFuseError(f"transformers cannot build {name}: {root_cause(error)}; check its config.json") from error
+    plan = model._get_dtype_plan(_TORCH_DTYPES[dtype])
+    for path, parameter in list(model.named_parameters(remove_duplicate=False)):
+        kind = next((plan[part] for part in plan if re.search(part.replace("*", ".*"), path)), parameter.dtype)
+        zeros = torch.nn.Parameter(torch.zeros((), dtype=kind).expand(parameter.shape), requires_grad=False)
+        owner, _, attribute = path.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, zeros)
+    model.tie_weights()
+    decoder = _text_decoder(model.eval())
+    if not isinstance(decoder, GenerationMixin):
+        raise MoeFuseError(
+            f"{name} is a {config.model_type} model, which does not write its text a token at a time; {EXPORT_IT_YOURSELF}"
+        )
+    parts = (f"{path} {type(module).__name__}".lower() for path, module in decoder.named_modules())
+    if not any("expert" in part or part.endswith("moe") for part in parts):
+        raise MoeFuseError(
+            f"{name} is a {config.model_type} model without experts, so there is nothing to fuse; "
+            "use transformers' exporter directly"
+        )
+    return decoder
 
 
 def load_model(name: str, dtype: ExportDType) -> PreTrainedModel:
-    """`name` is a folder or a name on the Hugging Face Hub. Code that comes with a checkpoint is never run."""
+    """`name` is a folder or a name on the Hugging Face Hub. Code that comes with a checkpoint is never run.
+
+    Weights in safetensors files stay there: the model reads each one whenever it computes with it.
+    """
     config = _load_config(name)
-    _require_supported(name, config)
-    _widen_quantised(name, config)
+    auto_class = _auto_class(name, config)
+    if quantisation := _quantisation(name, config):
+        quantisation["dequantize"] = True
+    options = {"trust_remote_code": False, "use_kernels": False, "output_loading_info": True}
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=_TORCH_DTYPES[dtype], trust_remote_code=False, output_loading_info=True
-        )
+        with deferred_loading():
+            model, loading = auto_class.from_pretrained(name, config=config, dtype=_TORCH_DTYPES[dtype], **options)
     except Exception as error:  # every weight format has errors of its own
         raise MoeFuseError(f"cannot load the weights of {name}: {root_cause(error)}; download them again") from error
-    model: PreTrainedModel = loaded[0]
     # transformers would fill these with random numbers.
-    if missing := sorted(loaded[1]["missing_keys"]):
+    if missing := sorted(loading["missing_keys"]):
         raise MoeFuseError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}; download it again")
-    return model
+    decoder = _text_decoder(model)
+    decoder.generation_config = copy.deepcopy(model.generation_config)
+    return decoder
 
 
 def copy_tokenizer(name: str, folder: Path) -> None:
@@ -80,22 +123,29 @@ def _load_config(name: str) -> PreTrainedConfig:
     return config
 
 
-def _require_supported(name: str, config: PreTrainedConfig) -> None:
+def _auto_class(name: str, config: PreTrainedConfig) -> Any:
     kind = f"{name} is a {config.model_type} model"
-    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise MoeFuseError(f"{kind}, and only decoders of text can be exported here; {_EXPORT_IT_YOURSELF}")
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
-    parts = (f"{path} {type(module).__name__}".lower() for path, module in skeleton.named_modules())
-    if not any("expert" in part for part in parts):
-        raise MoeFuseError(f"{kind} without experts, so there is nothing to fuse; use transformers' exporter directly")
-    layer_types, _ = get_layer_types_and_kwargs(config.get_text_config(decoder=True))
-    if others := sorted(set(layer_types) - _KEY_VALUE_LAYERS):
-        raise MoeFuseError(f"{kind}, whose {others[0]} layers need more than a KV cache; {_EXPORT_IT_YOURSELF}")
+    if config.is_encoder_decoder:
+        raise MoeFuseError(
+            f"{kind}, which has an encoder, and only decoders can be exported here; {EXPORT_IT_YOURSELF}"
+        )
+    for auto_class in _WRITERS_OF_TEXT:
+        if type(config) in auto_class._model_mapping:
+            return auto_class
+    raise MoeFuseError(
+        f"{kind}, for which transformers has no class that predicts the next token, "
+        f"and only decoders of text can be exported here; {EXPORT_IT_YOURSELF}"
+    )
 
 
-def _widen_quantised(name: str, config: PreTrainedConfig) -> None:
-    if quantisation := getattr(config, "quantization_config", None):
-        if (method := quantisation.get("quant_method")) not in _WIDENED_FORMATS:
-            raise MoeFuseError(f"{name} is quantised with {method}; export the unquantised checkpoint with --weights")
-        quantisation["dequantize"] = True
+def _text_decoder(model: PreTrainedModel) -> PreTrainedModel:
+    """A multimodal model is its own, when it is given only tokens. One that merely chains others has it first."""
+    runnable = (part for part in model.modules() if type(part).forward is not torch.nn.Module.forward)
+    return next(part for part in runnable if isinstance(part, PreTrainedModel))
+
+
+def _quantisation(name: str, config: PreTrainedConfig) -> dict[str, Any] | None:
+    quantisation: dict[str, Any] | None = getattr(config, "quantization_config", None)
+    if quantisation and (method := quantisation.get("quant_method")) not in _READABLE_FORMATS:
+        raise MoeFuseError(f"{name} is quantised with {method}; export the unquantised checkpoint with --weights")
+    return quantisation

@@ -1,25 +1,53 @@
-"""The settings under which transformers' ONNX exporter gives a sound graph of an MoE decoder."""
+"""The settings under which transformers' ONNX exporter gives a sound graph of an MoE decoder, without its weights."""
 
+import copy
+import gc
+import itertools
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
+import onnx_ir as ir
+import onnxscript.optimizer
 import torch
-from onnxscript import ir
-from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel, StaticCache, StaticLayer
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from transformers import PreTrainedModel
 from transformers.exporters.base import ExportedModel
 from transformers.exporters.configs import OnnxConfig
 from transformers.exporters.exporter_onnx import OnnxExporter
+from transformers.exporters.utils import _map_leaf_tensors, get_leaf_tensors
 
+from moe_fuse.generating import interface
+from moe_fuse.models.export import placeholders
+from moe_fuse.models.export.deferred import numpy_dtype
+from moe_fuse.models.export.layers import Repeat, find_repeats, weights_of
 from moe_fuse.models.export.options import StaticShape
+from moe_fuse.models.export.recurrences import spell_recurrences
+from moe_fuse.models.export.respelling import respelled, unsqueeze_as_real
+from moe_fuse.models.export.stamping import marked_layers, stamp_layers
+from moe_fuse.models.export.state import dynamic_cache
+from moe_fuse.models.export.state import static_cache as static_cache
+from moe_fuse.models.export.weights import attach_weights
 
 # torch.export freezes an axis of size 0 or 1, and may tie axes of equal size together.
 _TRACED_BATCH, _TRACED_TOKENS, _TRACED_PAST = 2, 3, 4
 _AXES = {
-    "input_ids": {0: "batch", 1: "tokens"},
-    "attention_mask": {0: "batch", 1: "positions"},
-    "position_ids": {0: "batch", 1: "tokens"},
+    interface.IDS: {0: "batch", 1: "tokens"},
+    interface.MASK: {0: "batch", 1: "positions"},
+    interface.POSITIONS: {0: "batch", 1: "tokens"},
 }
-_CACHE_AXES = {0: "batch", 2: "past"}
+# Sizes at which every assumption of the tracer must hold.
+_BATCHES, _TOKENS, _PASTS = (2, 7), (2, 67, 600), (2, 5, 300, 5_000, 70_000)
+
+Axes = dict[str, dict[int, str]]  # for each input, the names of the axes that vary
+
+
+class Untraceable(Exception):
+    """The message says what it is about the model."""
 
 
 def trace(model: PreTrainedModel, static: StaticShape | None = None, ort_fusions: bool = False) -> ExportedModel:
@@ -28,66 +56,173 @@ def trace(model: PreTrainedModel, static: StaticShape | None = None, ort_fusions
     Only on request does it hold onnxruntime's own operators, which ATC does not know.
     `ort_fusions` fixes the batch at 1: only then does onnxruntime's attention take several tokens after a past.
     """
-    if static is None:
-        batch = 1 if ort_fusions else _TRACED_BATCH
-        inputs = _sample_inputs(model, DynamicCache(), batch, _TRACED_TOKENS, _TRACED_PAST)
-        axes = _dynamic_axes(len(inputs["cache"]), fixed={"batch"} if ort_fusions else set())
-        config = OnnxConfig(dynamic=True, dynamic_shapes=axes, ort_fusions="cpu" if ort_fusions else None)
-    else:
-        inputs = _sample_inputs(model, static_cache(model.config, static.context), static.batch, static.tokens, past=1)
-        inputs["attention_mask"] = torch.ones(static.batch, static.context, dtype=torch.int64)
-        config = OnnxConfig()
-    exported = OnnxExporter().export(model, inputs, config)  # type: ignore[no-untyped-call]
-    _name_axes(exported.program.graph)
-    exported.generation_config = model.generation_config
+    exported = trace_outline(model, static, ort_fusions)
+    attach_weights(exported, model, ort_fusions)
     return exported
 
 
-def static_cache(config: PreTrainedConfig, context: int) -> Cache:
-    """A cache of `context` positions in every layer, those with a sliding window too."""
-    cache = StaticCache(config, context)
-    cache.layers = [StaticLayer(context) for _ in cache.layers]
-    return cache
+def trace_outline(model: PreTrainedModel, static: StaticShape | None, single: bool) -> ExportedModel:
+    """Reads no weight: they are inputs of the graph, until `attach_weights`. `single` means no batches."""
+    # The loop over experts would be frozen on those that the sample reaches; grouped_mm takes several times as long.
+    model.set_experts_implementation("batched_mm")
+    with respelled(model), torch.no_grad():
+        inputs, axes, repeats = _rehearse(model, static, single)
+        if static is None:
+            shapes = {name: dict.fromkeys(axes[name], torch.export.Dim.DYNAMIC) for name in axes}
+            by_argument = {name: shapes.pop(name) for name in _AXES} | {"cache": list(shapes.values())}
+            config = OnnxConfig(dynamic=True, dynamic_shapes=by_argument)
+        else:
+            config = OnnxConfig()
+        with _quickly(), marked_layers(model, repeats), _weights_as_inputs(model), _for_all_sizes(model, axes):
+            exported: ExportedModel = OnnxExporter().export(model, inputs, config)  # type: ignore[no-untyped-call]
+    graph = exported.program.graph
+    _name_axes(graph, axes)
+    stamp_layers(graph, repeats)
+    spell_recurrences(graph)
+    graph.opset_imports.pop(placeholders.DOMAIN, None)
+    RemoveUnusedNodesPass()(exported.program)
+    for node in graph:
+        node.metadata_props.clear()  # the tracer's stacks, which are most of the file
+    return exported
 
 
-@torch.no_grad()
-def _sample_inputs(model: PreTrainedModel, cache: Cache, batch: int, tokens: int, past: int) -> dict[str, Any]:
-    """A call that continues `past` cached positions.
+def _rehearse(
+    model: PreTrainedModel, static: StaticShape | None, single: bool
+) -> tuple[dict[str, Any], Axes, dict[int, Repeat]]:
+    """Runs the model on shapes alone. Returns a call that continues a cache, its varying axes, and the repeats."""
+    batch, tokens, past = 1 if single else _TRACED_BATCH, _TRACED_TOKENS, _TRACED_PAST
+    if static:
+        batch, tokens, past = static.batch, static.tokens, 1
 
-    Every layer of `cache` keeps all positions. A sliding-window layer counts them in a Python integer, which tracing
-    would freeze; here the attention mask alone applies the window.
+    def call(start: int, end: int) -> dict[str, Any]:
+        return {
+            interface.IDS: torch.zeros(batch, end - start, dtype=torch.int64),
+            interface.MASK: torch.ones(batch, static.context if static else end, dtype=torch.int64),
+            interface.POSITIONS: torch.arange(start, end).repeat(batch, 1),
+            "cache": cache,
+            "use_cache": True,
+        }
+
+    def zeros(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.zeros(tensor.shape, dtype=tensor.dtype)
+
+    try:
+        with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True):
+            cache = static_cache(model.config, static.context) if static else dynamic_cache(model.config)
+            model(**call(0, past))
+            before = {name: tensor.shape for name, tensor in get_leaf_tensors(cache).items()}
+            primed = _copy_of(cache)
+            repeats = find_repeats(model, call(past, past + tokens))
+    except GuardOnDataDependentSymNode as error:
+        raise Untraceable("its Python code branches on the values of tensors, which a trace would freeze") from error
+    after, cache = get_leaf_tensors(cache), _map_leaf_tensors(primed, zeros)
+    if static and any(".conv_states." in name or ".recurrent_states." in name for name in before):
+        if (batch, tokens) != (1, 1):
+            raise Untraceable("padding would enter its running state, so --batch and --tokens must be 1")
+    axes = _AXES | {interface.PAST + name: _cache_axes(name, before[name], after[name].shape) for name in before}
+    fixed = {"batch", "tokens", "positions", "past"} if static else {"batch"} if single else set()
+    axes = {name: {axis: size for axis, size in axes[name].items() if size not in fixed} for name in axes}
+    return call(past, past + tokens), axes, repeats
+
+
+def _copy_of(cache: Any) -> Any:
+    """Another cache with the same tensors."""
+    return copy.deepcopy(cache, {id(tensor): tensor for tensor in get_leaf_tensors(cache).values()})
+
+
+def _cache_axes(name: str, before: torch.Size, after: torch.Size) -> dict[int, str]:
+    axes = {0: "batch"} if before else {}
+    for axis, sizes in enumerate(zip(before, after, strict=True)):
+        if sizes == (_TRACED_PAST, _TRACED_PAST + _TRACED_TOKENS):
+            axes[axis] = "past"
+        elif sizes[0] != sizes[1] or ".compression_tails." in name:
+            raise Untraceable(f"its cache grows by groups of tokens, in {name}")
+    return axes
+
+
+@contextmanager
+def _quickly() -> Iterator[None]:
+    """Together, these halve the time.
+
+    An entry of the fake tensors' cache costs more than it saves when sizes are symbols, nobody reads the nodes' stack
+    traces, and tracing makes millions of objects but little garbage.
     """
-    model(torch.zeros(batch, past, dtype=torch.int64), cache=cache, use_cache=True)
-    return {
-        "input_ids": torch.zeros(batch, tokens, dtype=torch.int64),
-        "attention_mask": torch.ones(batch, past + tokens, dtype=torch.int64),
-        "position_ids": torch.arange(past, past + tokens).repeat(batch, 1),
-        "cache": cache,
-        "use_cache": True,
-    }
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with (
+            torch._dynamo.config.patch(fake_tensor_cache_enabled=False),
+            mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True),
+        ):
+            yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
-def _dynamic_axes(layers: int, fixed: set[str]) -> dict[str, Any]:
-    """Batch and length only: heads and widths stay fixed, which makes tracing quicker and the graph smaller."""
+@contextmanager
+def _weights_as_inputs(model: PreTrainedModel) -> Iterator[None]:
+    """The optimiser must not fold a template's weights into its nodes, nor merge two that read as 0."""
+    optimize = onnxscript.optimizer.optimize_ir
 
-    def varying(axes: dict[int, str]) -> dict[int, Any]:
-        return {axis: torch.export.Dim.DYNAMIC for axis, name in axes.items() if name not in fixed}
+    def optimize_outline(program: ir.Model, **options: Any) -> None:
+        for name, weight in weights_of(model).items():
+            value = program.graph.initializers.pop(name, None) or ir.Value(name=name)
+            value.const_value, value.shape = None, ir.Shape(weight.shape)
+            value.dtype = ir.DataType.from_numpy(numpy_dtype(weight.dtype))
+            program.graph.inputs.append(value)
+        optimize(program, **options)
 
-    return {name: varying(axes) for name, axes in _AXES.items()} | {"cache": [varying(_CACHE_AXES)] * (2 * layers)}
+    with mock.patch.object(onnxscript.optimizer, "optimize_ir", optimize_outline):
+        yield
 
 
-def _name_axes(graph: ir.Graph) -> None:
+@contextmanager
+def _for_all_sizes(model: PreTrainedModel, axes: Axes) -> Iterator[None]:
+    """Refuses a trace that took a branch for its sample's sizes. ONNX drops such assumptions without a word."""
+    export = torch.export.export
+    longest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or torch.inf
+
+    def checked_export(*args: Any, **kwargs: Any) -> torch.export.ExportedProgram:
+        program = export(*args, **kwargs)
+        values = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
+        given = [
+            values[name] for name in program.graph_signature.user_inputs if isinstance(values.get(name), FakeTensor)
+        ]
+        meanings = {
+            tensor.shape[axis].node._expr: meaning
+            for tensor, varying in zip(given, axes.values(), strict=True)
+            for axis, meaning in varying.items()
+        }
+        for guard in {guard.expr for guard in given[0].fake_mode.shape_env.guards}:
+            for batch, tokens, past in itertools.product(_BATCHES, _TOKENS, _PASTS):
+                sizes = {"batch": batch, "tokens": tokens, "past": past, "positions": past + tokens}
+                known = {symbol: sizes[meanings[symbol]] for symbol in guard.free_symbols & meanings.keys()}
+                if past + tokens <= longest and guard.xreplace(known) == False:  # noqa: E712 (it is SymPy's)
+                    condition = _renamed(str(guard), {str(symbol): name for symbol, name in meanings.items()})
+                    raise Untraceable(f"its Python code branches on sizes, and a trace holds only while {condition}")
+        unsqueeze_as_real(program.graph)
+        program.graph_module.recompile()
+        return program
+
+    with mock.patch.object(torch.export, "export", checked_export):
+        yield
+
+
+def _name_axes(graph: ir.Graph, axes: Axes) -> None:
     """Replaces the tracer's symbols, such as `s70`, with names that a caller can use."""
     names = {
         str(value.shape[axis]): name
         for value in graph.inputs
-        for axis, name in _AXES.get(str(value.name), _CACHE_AXES).items()
+        for axis, name in axes.get(str(value.name), {}).items()
         if value.shape and value.shape.is_dynamic(axis)
     }
-
-    def renamed(size: ir.SymbolicDim) -> str | None:
-        return size.value and re.sub(r"\bs\d+\b", lambda symbol: names.get(symbol[0], symbol[0]), size.value)
-
     for value in (*graph.inputs, *(output for node in graph.all_nodes() for output in node.outputs)):
         if value.shape is not None:
-            value.shape = ir.Shape(size if isinstance(size, int) else renamed(size) for size in value.shape)
+            value.shape = ir.Shape(
+                size if isinstance(size, int) else size.value and _renamed(size.value, names) for size in value.shape
+            )
+
+
+def _renamed(formula: str, names: dict[str, str]) -> str:
+    return re.sub(r"\bs\d+\b", lambda symbol: names.get(symbol[0], symbol[0]), formula)

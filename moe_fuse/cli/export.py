@@ -95,6 +95,8 @@ def _say_check(result: "Export") -> None:
     say()
     checked = "exact" if result.lossy_errors else "fused"
     columns = {f"{checked}, {result.token} token": result.errors}
+    if result.layer_errors:
+        columns["worst layer"] = result.layer_errors
     if result.lossy_errors:
         columns["lossy, median token"] = result.lossy_errors
     rows = ([probe, *(f"{errors[probe]:.1e}" for errors in columns.values())] for probe in result.errors)

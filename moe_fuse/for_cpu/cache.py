@@ -30,7 +30,7 @@ def put_cache_in_place(model: ModelProto, read: ReadTensor) -> None:
     graph = GraphProto()
     graph.CopyFrom(model.graph)
     reader = AttentionReader(Index(graph, read))
-    caches = [value for value in graph.input if value.name.startswith(interface.PAST)]
+    caches = [value for value in graph.input if interface.holds_positions(value.name)]
     if opset_of(model) < _OLDEST_OPSET or any(v.type.tensor_type.elem_type != TensorProto.FLOAT for v in caches):
         raise Unproven(f"it needs a float32 export of opset {_OLDEST_OPSET} or later")
     layers = _read_layers(reader, [value.name for value in caches])
@@ -39,13 +39,13 @@ def put_cache_in_place(model: ModelProto, read: ReadTensor) -> None:
     for layer in layers:
         rewriter.attend(layer)
     for node in graph.node:
-        if is_standard(node, "Shape") and node.input[0].startswith(interface.PAST):
+        if is_standard(node, "Shape") and interface.holds_positions(node.input[0]):
             rewriter.measure_past(node)
     edit.replace_nodes(graph, rewriter.builder.nodes)
     _require_no_other_reader(Index(graph, read), [value.name for value in caches])
 
     for value in (*graph.input, *graph.output):
-        if value.name.startswith((interface.PAST, interface.PRESENT)):
+        if interface.holds_positions(value.name):
             axis = value.type.tensor_type.shape.dim[2]
             axis.dim_param = "room" if value.name.startswith(interface.PAST) else "max(room, positions)"
     model.graph.CopyFrom(graph)
@@ -63,7 +63,7 @@ def set_cache_type(model: ModelProto, dtype: DType) -> None:
             bodies.call(builder, CachedAttention.from_node(node), **_typed(inputs, dtype))
             node.op_type, node.overload = builder.nodes[-1].op_type, builder.nodes[-1].overload
     for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
-        if value.name.startswith((interface.PAST, interface.PRESENT)):
+        if interface.holds_positions(value.name):
             value.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(dtype)
     edit.drop_uncalled_functions(model, DOMAIN)
     bodies.attach(model, builder.functions.values())

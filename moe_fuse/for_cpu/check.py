@@ -13,6 +13,7 @@ from moe_fuse.checking.sessions import OnnxRuntime
 from moe_fuse.errors import CheckError
 from moe_fuse.files import ModelFile
 from moe_fuse.generating import interface
+from moe_fuse.generating.caches import empty_cache
 from moe_fuse.graph.edit import remove_where
 from moe_fuse.operators.definitions import operator_of
 
@@ -47,8 +48,14 @@ def _logits(session: OnnxRuntime, model: ModelProto, seed: int, room: int) -> Ar
     shapes = {
         v.name: [a.dim_value for a in v.type.tensor_type.shape.dim] for v in (*model.graph.input, *model.graph.output)
     }
-    pasts = [name for name in shapes if name.startswith(interface.PAST)]
-    cache = [np.full((_BATCH, shapes[name][1], room, shapes[name][3]), np.nan, np.float32) for name in pasts]
+    empty = empty_cache(session.session, _BATCH)
+    pasts = list(empty)
+    cache = [
+        np.full((_BATCH, shapes[name][1], room, shapes[name][3]), np.nan, np.float32)
+        if interface.holds_positions(name)
+        else empty[name]
+        for name in pasts
+    ]
     ids = np.random.default_rng(seed).integers(shapes[interface.LOGITS][2], size=(_BATCH, sum(_CALLS)))
     mask = (np.arange(sum(_CALLS)) >= np.arange(_BATCH)[:, None]).astype(np.int64)
     positions, parts = np.maximum(mask.cumsum(1) - 1, 0), []

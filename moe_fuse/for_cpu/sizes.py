@@ -49,11 +49,13 @@ class Sizes:
             interface.MASK: [BATCH, POSITIONS],
         }
         for value in index.graph.input:
-            if value.name.startswith(interface.PAST):
-                fixed = [axis.dim_value for axis in value.type.tensor_type.shape.dim]
+            fixed = [axis.dim_value for axis in value.type.tensor_type.shape.dim]
+            if interface.holds_positions(value.name):
                 if [bool(size) for size in fixed] != [False, True, False, True]:
                     raise Unproven(f"{value.name} does not have a free batch and length")
                 self.inputs[value.name] = [BATCH, fixed[1], PAST, fixed[3]]
+            elif value.name.startswith(interface.PAST) and not all(fixed[1:]):
+                raise Unproven(f"{value.name} grows beside the keys and values")
 
     def node(self, name: str, *kinds: str) -> NodeProto:
         if (node := self.index.made_by(name, *kinds)) is None:

@@ -1,8 +1,12 @@
-"""The three kinds of KV cache that an export can have. Each makes the calls that extend it."""
+"""The three kinds of KV cache that an export can have. Each makes the calls that extend it.
+
+A hybrid model has running state beside it, which each call replaces.
+"""
 
 import json
 import math
 import mmap
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -41,6 +45,19 @@ def open_cache(session: ort.InferenceSession, batch: int = 1) -> Cache:
     return StaticCache(session) if isinstance(shapes[interface.IDS][1], int) else CopiedCache(session, batch)
 
 
+def empty_cache(session: ort.InferenceSession, batch: int) -> dict[str, Array]:
+    """The cache inputs of a first call."""
+    return {
+        value.name: np.zeros(_shape(value.shape, batch, 0), _TYPES[value.type])
+        for value in session.get_inputs()
+        if value.name.startswith(interface.PAST)
+    }
+
+
+def _shape(declared: Sequence[int | str | None], batch: int, positions: int) -> tuple[int, ...]:
+    return tuple(size if isinstance(size, int) else positions if axis else batch for axis, size in enumerate(declared))
+
+
 class _Graph:
     step = 512  # longer calls are no faster, and take more memory
     limit: int | None = None
@@ -48,20 +65,30 @@ class _Graph:
     def __init__(self, session: ort.InferenceSession, batch: int) -> None:
         self.session, self.batch = session, batch
         self.inputs = {value.name: value for value in (*session.get_inputs(), *session.get_overridable_initializers())}
-        self.pasts = [name for name in self.inputs if name.startswith(interface.PAST)]
+        empty = empty_cache(session, batch)
+        self.pasts = [name for name in empty if interface.holds_positions(name)]
+        self._counters = [name for name in empty if name.endswith(".cumulative_length")]
+        self._first_state = {name: empty[name] for name in empty if name not in (*self.pasts, *self._counters)}
+        self._states = {0: self._first_state}  # by the tokens that they have seen
 
     def reaches_back(self, past: int) -> bool:
-        return True
+        return not self._first_state or past in self._states
 
     def dtype(self, name: str) -> DType:
         return np.dtype(_TYPES[self.inputs[name].type])
 
     def shape(self, name: str, positions: int) -> tuple[int, ...]:
-        _, heads, _, width = self.inputs[name].shape
-        return self.batch, heads, positions, width
+        return _shape(self.inputs[name].shape, self.batch, positions)
+
+    def state_at(self, past: int) -> dict[str, Array]:
+        counters = {name: np.full(self.inputs[name].shape, past, self.dtype(name)) for name in self._counters}
+        return counters | (self._states[past] if self._first_state else {})
+
+    def keep_state(self, results: dict[str, Array], end: int) -> None:
+        self._states = {0: self._first_state, end: {name: results[name] for name in self._first_state}}
 
     def feeds(self, ids: Array, past: int, all_logits: bool) -> dict[str, Array]:
-        """All that the graph takes, but for the cache."""
+        """All that the graph takes, but for keys and values."""
         end = past + ids.shape[-1]
         feeds = {
             interface.IDS: np.broadcast_to(ids, (self.batch, end - past)).copy(),
@@ -69,12 +96,15 @@ class _Graph:
             interface.MASK: np.ones((self.batch, end), np.int64),
             interface.FIRST_LOGIT: np.array([0 if all_logits else -1], np.int64),
         }
-        return {name: value for name, value in feeds.items() if name in self.inputs}
+        return {name: value for name, value in feeds.items() if name in self.inputs} | self.state_at(past)
 
-    def run(self, feeds: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
-        """The logits and the next call's cache."""
-        logits, *cache = self.session.run([interface.LOGITS, *map(interface.present_of, self.pasts)], feeds)
-        return logits, dict(zip(self.pasts, cache, strict=True))
+    def run(self, feeds: dict[str, Array], end: int) -> tuple[Array, dict[str, Array]]:
+        """The logits, and the next call's keys and values."""
+        names = [*self.pasts, *self._first_state]
+        logits, *cache = self.session.run([interface.LOGITS, *map(interface.present_of, names)], feeds)
+        results = dict(zip(names, cache, strict=True))
+        self.keep_state(results, end)
+        return logits, {name: results[name] for name in self.pasts}
 
 
 class CopiedCache(_Graph):
@@ -86,7 +116,7 @@ class CopiedCache(_Graph):
 
     def extend(self, ids: Array, past: int, all_logits: bool) -> Array:
         kept = {name: tensor[:, :, :past] for name, tensor in self._tensors.items()}
-        logits, self._tensors = self.run(self.feeds(ids, past, all_logits) | kept)
+        logits, self._tensors = self.run(self.feeds(ids, past, all_logits) | kept, past + ids.shape[-1])
         return logits if ids.ndim == 2 else np.asarray(logits[0])
 
 
@@ -105,8 +135,7 @@ class StaticCache(_Graph):
     def extend(self, ids: Array, past: int, all_logits: bool) -> Array:
         feeds = self.feeds(np.pad(ids, (0, self.step - len(ids))), past, all_logits)
         feeds[interface.MASK] = (np.arange(self._room) < past + len(ids)).astype(np.int64)[None].repeat(self.batch, 0)
-        lengths = {name: np.full_like(tensor, past) for name, tensor in self._tensors.items() if tensor.ndim < 4}
-        logits, self._tensors = self.run(feeds | self._tensors | lengths)
+        logits, self._tensors = self.run(feeds | self._tensors, past + len(ids))
         return logits[0, : len(ids)]
 
 
@@ -124,7 +153,8 @@ class InPlaceCache(_Graph):
 
     def reaches_back(self, past: int) -> bool:
         windows = [window for window in self._windows.values() if window]
-        return past >= self._released_at or all(window >= self._released_at for window in windows)
+        is_held = past >= self._released_at or all(window >= self._released_at for window in windows)
+        return is_held and super().reaches_back(past)
 
     def extend(self, ids: Array, past: int, all_logits: bool) -> Array:
         tokens = ids.shape[-1]
@@ -139,7 +169,11 @@ class InPlaceCache(_Graph):
         rows = tokens if all_logits or interface.FIRST_LOGIT not in feeds else 1
         logits = np.empty((self.batch, rows, self._vocabulary), np.float32)
         self._binding.bind_output(interface.LOGITS, "cpu", 0, logits.dtype, logits.shape, logits.ctypes.data)
+        state = {name: np.empty_like(value) for name, value in self._first_state.items()}
+        for name, value in state.items():
+            self._binding.bind_output(interface.present_of(name), "cpu", 0, value.dtype, value.shape, value.ctypes.data)
         self.session.run_with_iobinding(self._binding)
+        self.keep_state(state, past + tokens)
         return logits if ids.ndim == 2 else np.asarray(logits[0])
 
     def _first_needed(self, name: str, past: int) -> int:

@@ -17,16 +17,17 @@ _ERRORS_ONLY = 3
 
 
 def write_genai_config(folder: Path, model: ModelProto) -> bool:
-    """False for a graph that genai cannot drive: one with fixed shapes, or with caches of different sizes."""
+    """False for a graph that genai cannot drive: one with fixed shapes, or whose layers' caches are not all alike."""
     shapes = {v.name: [axis.dim_value for axis in v.type.tensor_type.shape.dim] for v in model.graph.input}
     caches = [tuple(shape) for name, shape in shapes.items() if name.startswith(interface.PAST)]
-    if len(set(caches)) != 1 or shapes[interface.IDS][1]:
+    names = {"key": "layers.%d.keys", "value": "layers.%d.values"}
+    expected = (interface.PAST + name % layer for layer in range(len(caches) // 2) for name in names.values())
+    if len(set(caches)) != 1 or shapes[interface.IDS][1] or not all(name in shapes for name in expected):
         return False
     settings, (_, heads, _, width) = Settings(folder), caches[0]
     sampling, context = settings.sampling(), settings.context or _DEFAULT_LENGTH
     # genai loads a library only from the model's folder or its own.
     library = Path(shutil.copy(runtime.library_path(), folder))
-    names = {"key": "layers.%d.keys", "value": "layers.%d.values"}
     decoder = {
         "filename": interface.MODEL,
         "session_options": {

@@ -23,3 +23,8 @@ def chained_path(model: Path) -> Path:
 def present_of(past: str) -> str:
     """The output that follows a cache input."""
     return PRESENT + past.removeprefix(PAST)
+
+
+def holds_positions(name: str) -> bool:
+    """Keys and values have a row for each position. The rest of a cache is state, which cannot be cut back."""
+    return name.startswith((PAST, PRESENT)) and name.endswith((".keys", ".values"))

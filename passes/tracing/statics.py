@@ -15,9 +15,9 @@ from moe_fuse.passes.tracing import folding, inference
 from moe_fuse.passes.tracing.evaluation import Evaluation, Unknown, branch_outputs, require_known
 from moe_fuse.passes.tracing.outline import Outline
 from moe_fuse.passes.tracing.sizes import Polynomial, Size, Sizes, product_of, unknown
-from moe_fuse.passes.weights import stored
+from moe_fuse.passes.weights import Lazy, stored
 
-TensorReader = Callable[[onnx.TensorProto], Array]
+TensorReader = Callable[[onnx.TensorProto], Array | Lazy]
 EXPANSION_LIMIT = 1 << 33  # elements that a constant expression may stand for
 _EAGER_INDICES = 4096
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
@@ -47,7 +47,10 @@ class Statics(Evaluation):
         if node is not None and node.op != "Constant":
             return None
         if node is None or "value" in node.attributes:
-            array = np.asarray(self.read_tensor(node.attributes["value"] if node else self.graph.initializers[name]))
+            read = self.read_tensor(node.attributes["value"] if node else self.graph.initializers[name])
+            if isinstance(read, Lazy):  # large weights that are in no ONNX file
+                return read
+            array = np.asarray(read)
             is_index = array.dtype in (*folding.INDEX_TYPES, bool)
             is_small = array.size <= (_EAGER_INDICES if is_index else folding.EAGER_ELEMENTS)
             return array if is_small else stored((self._owner, name), array)

@@ -4,16 +4,14 @@ import json
 import re
 
 import onnx
+import onnx_ir
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
-from torch.multiprocessing.reductions import StorageWeakRef
-from transformers import AutoConfig
 
 from moe_fuse.files import staged_folder
 from moe_fuse.models.export import pipeline
-from moe_fuse.models.export.checkpoint import load_model
 from tests.export.checkpoints import save_checkpoint
+from tests.export.families import tiny_config
 
 STAGE = re.compile(r"\[ *\d+ s\] ")
 STATIC = ("--context", 8)
@@ -68,56 +66,44 @@ def test_a_lossy_export_reports_its_error(run_export, checkpoint, out):
 
 
 def test_a_file_that_appears_meanwhile_is_kept(run_export, checkpoint, out, monkeypatch):
-    def write_and_trace(*arguments, trace=pipeline.trace):
+    def write_and_trace(*arguments, trace=pipeline.trace_outline, **options):
         (out / "config.json").write_text("mine")
-        return trace(*arguments)
+        return trace(*arguments, **options)
 
-    monkeypatch.setattr(pipeline, "trace", write_and_trace)
+    monkeypatch.setattr(pipeline, "trace_outline", write_and_trace)
     assert_refused(run_export(checkpoint, "-o", out, *STATIC), "not written by moe-fuse")
     assert (names(out), (out / "config.json").read_text()) == (["config.json"], "mine")
 
 
 @pytest.mark.parametrize("weights", ["auto", "int4"])
 def test_a_faulty_trace_is_not_published(run_export, checkpoint, out, monkeypatch, weights):
-    def trace_with_wrong_experts(model, *options, trace=pipeline.trace):
-        model.model.layers[0].mlp.experts.down_proj.data *= 1.05
-        return trace(model, *options)
+    def attach_wrong_experts(exported, *options, attach=pipeline.attach_weights):
+        attach(exported, *options)
+        down = exported.program.graph.initializers["model.layers.0.mlp.experts.down_proj"]
+        down.const_value = onnx_ir.tensor(down.const_value.numpy() * 1.05)
 
-    monkeypatch.setattr(pipeline, "trace", trace_with_wrong_experts)
+    monkeypatch.setattr(pipeline, "attach_weights", attach_wrong_experts)
     status, _, errors = run_export(checkpoint, "-o", out, "--weights", weights, *STATIC)
     assert status == 1
-    assert "from PyTorch's" in errors
+    assert re.search(r"layers.0.output is \S+ from PyTorch's", errors)
     assert names(out) == ["unfused"]
 
 
-def test_pytorchs_weights_are_freed(run_export, checkpoint, out, monkeypatch):
-    storages = []
-
-    def load_and_watch(*arguments):
-        model = load_model(*arguments)
-        storages.extend(StorageWeakRef(parameter.untyped_storage()) for parameter in model.parameters())
-        return model
-
-    monkeypatch.setattr(pipeline, "load_model", load_and_watch)
-    assert run_export(checkpoint, "-o", out, *STATIC)[0] == 0
-    assert {storage.expired() for storage in storages} == {True}
-
-
 def test_an_interrupted_export_leaves_nothing(run_export, checkpoint, out, monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(pipeline, "trace", interrupt)
+    monkeypatch.setattr(pipeline, "trace_outline", interrupt)
     assert run_export(checkpoint, "-o", out)[0] == 130
     assert not out.exists()
 
 
 @pytest.mark.parametrize(
     ("family", "reason"),
-    [("llama", "without experts"), ("switch_transformers", "only decoders"), ("qwen3_next", "more than a KV cache")],
+    [("llama", "without experts"), ("switch_transformers", "has an encoder"), ("dbrx", "branches on the values")],
 )
 def test_unsupported_models_are_refused_before_their_weights_are_read(run_export, tmp_path, out, family, reason):
-    AutoConfig.for_model(family, num_hidden_layers=4).save_pretrained(tmp_path / family)
+    tiny_config(family).save_pretrained(tmp_path / family)
     assert_refused(run_export(tmp_path / family, "-o", out), reason)
     assert not out.exists()
 
@@ -156,28 +142,3 @@ def test_a_used_folder_is_left_alone(run_export, checkpoint, out):
     with staged_folder(out) as staged:
         assert_refused(run_export(checkpoint, "-o", out), "another")
         assert staged.path.is_dir()
-
-
-def test_fp8_checkpoints_are_widened(checkpoint):
-    tensors = load_file(checkpoint / "model.safetensors")
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        tensors[f"{name}_scale_inv"] = torch.full([size // 8 for size in tensors[name].shape], 0.5)
-        tensors[name] = tensors[name].to(torch.float8_e4m3fn)
-    save_file(tensors, checkpoint / "model.safetensors")
-    set_quantisation(checkpoint, quant_method="fp8", weight_block_size=[8, 8])
-    loaded = load_model(str(checkpoint), "fp32").model.layers[0].mlp.experts.down_proj[3]
-    torch.testing.assert_close(loaded, tensors["model.layers.0.mlp.experts.3.down_proj.weight"].float() * 0.5)
-
-
-def test_mxfp4_checkpoints_are_widened(tmp_path):
-    save_checkpoint(tmp_path, "gpt_oss")
-    tensors = load_file(tmp_path / "model.safetensors")
-    for name in [name for name in tensors if "experts" in name and name.endswith("_proj")]:
-        experts, inputs, outputs = tensors.pop(name).shape
-        # Each half of the byte is 1.5, and the scale is 2 ** (126 - 127).
-        tensors[f"{name}_blocks"] = torch.full((experts, outputs, inputs // 32, 16), 0x33, dtype=torch.uint8)
-        tensors[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 126, dtype=torch.uint8)
-    save_file(tensors, tmp_path / "model.safetensors")
-    set_quantisation(tmp_path, quant_method="mxfp4")
-    loaded = load_model(str(tmp_path), "fp32").model.layers[0].mlp.experts.gate_up_proj
-    torch.testing.assert_close(loaded, torch.full((4, 32, 64), 0.75))

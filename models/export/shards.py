@@ -1,0 +1,113 @@
+"""Makes transformers load safetensors files as `Deferred` tensors, quantised ones with their codes and scales."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import torch
+from safetensors import safe_open
+from transformers import modeling_utils
+from transformers.integrations import finegrained_fp8, mxfp4
+
+from moe_fuse.arrays import FLOAT32, Array
+from moe_fuse.models.export.deferred import Deferred, as_lazy, cast, numpy_dtype
+from moe_fuse.passes.weights import Lazy, dequantise, mapped, stored
+
+_TYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+_E2M1, _E8M0 = np.dtype(ml_dtypes.float4_e2m1fn), np.dtype(ml_dtypes.float8_e8m0fnu)
+_MXFP4_BLOCK = 32
+
+
+@contextmanager
+def deferred_loading() -> Iterator[None]:
+    with (
+        mock.patch.object(modeling_utils, "safe_open", _Shard),
+        mock.patch.object(finegrained_fp8.Fp8Dequantize, "_dequantize_one", _from_fp8),
+        mock.patch.object(mxfp4, "dequantize_convertops", _from_mxfp4),
+    ):
+        yield
+
+
+class _Shard:
+    """Stands in for `safe_open`, whose private mapping would count against the memory that a process may have."""
+
+    def __init__(self, path: str, **_: Any) -> None:
+        with safe_open(path, framework="numpy"):  # it validates the header
+            whole = np.asarray(np.memmap(path, mode="r"))
+        start = 8 + int(whole[:8].view("<u8")[0])
+        self._entries: dict[str, Any] = json.loads(whole[8:start].tobytes())
+        self._entries.pop("__metadata__", None)
+        self._data = whole[start:]
+
+    def __exit__(self, *_: object) -> None:
+        """The file stays mapped while a tensor refers to it."""
+
+    def keys(self) -> Iterable[str]:
+        return self._entries.keys()
+
+    def get_slice(self, name: str) -> Deferred:
+        entry = self._entries[name]
+        values = self._data[slice(*entry["data_offsets"])].view(_TYPES[entry["dtype"]]).reshape(entry["shape"])
+        return Deferred(stored(object(), values))
+
+
+def _from_fp8(
+    operation: Any, codes: torch.Tensor, scales: torch.Tensor, output_dtype: torch.dtype | None = None
+) -> Deferred:
+    """Some checkpoints of this format pack their experts as 4-bit floats."""
+    values = as_lazy(codes) if codes.is_floating_point() else _unpacked(as_lazy(codes))
+    grid = as_lazy(scales)
+    grid = grid if grid.ndim >= 2 else grid.reshape((1,) * values.ndim)
+    configured = operation.hf_quantizer.quantization_config.weight_block_size or (0, 0)
+    blocks = [
+        block if block and -(-size // block) == count else _even_block(size, count)
+        for size, count, block in zip(values.shape[-2:], grid.shape[-2:], configured, strict=True)
+    ]
+    return Deferred(_scaled(values, grid, blocks, output_dtype or torch.float32))
+
+
+def _from_mxfp4(blocks: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    values = _unpacked(as_lazy(blocks.flatten(-2)))
+    return Deferred(_scaled(values, as_lazy(scales), [1, _MXFP4_BLOCK], dtype)).transpose(1, 2)
+
+
+def _even_block(size: int, count: int) -> int:
+    if size % count:
+        raise ValueError(f"{count} scales do not fit {size} weights")
+    return size // count
+
+
+def _scaled(codes: Lazy, scales: Lazy, blocks: list[int], dtype: torch.dtype) -> Lazy:
+    if scales.dtype == np.uint8:
+        scales = mapped(_as_powers, _E8M0, scales)
+    scales = cast(scales, FLOAT32)
+    for axis, block in enumerate(blocks, codes.ndim - len(blocks)):
+        scales = scales.take(np.arange(codes.shape[axis]) // block, axis)
+    return mapped(dequantise, numpy_dtype(dtype), codes, scales, np.zeros((), codes.dtype))
+
+
+def _unpacked(packed: Lazy) -> Lazy:
+    """Two codes from each byte, the low half first."""
+    places = np.arange(2 * packed.shape[-1])
+    return mapped(_half, _E2M1, packed.take(places // 2, packed.ndim - 1), (places % 2 * 4).astype(np.uint8))
+
+
+def _half(packed: Array, shift: Array) -> Array:
+    return np.asarray(packed.view(np.uint8) >> shift & 15).view(_E2M1)
+
+
+def _as_powers(exponents: Array) -> Array:
+    return exponents.view(_E8M0)
