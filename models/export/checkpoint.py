@@ -52,7 +52,8 @@ def outline_model(name: str, dtype: ExportDType) -> PreTrainedModel:
     decoder = _text_decoder(model.eval())
     if not isinstance(decoder, GenerationMixin):
         raise MoeFuseError(
-            f"{name} is a {config.model_type} model, which does not write its text a token at a time; {EXPORT_IT_YOURSELF}"
+            f"{name} is a {config.model_type} model, which does not write its text a token at a time; "
+            f"{EXPORT_IT_YOURSELF}"
         )
     parts = (f"{path} {type(module).__name__}".lower() for path, module in decoder.named_modules())
     if not any("expert" in part or part.endswith("moe") for part in parts):

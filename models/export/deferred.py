@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from moe_fuse.arrays import Array, DType
 from moe_fuse.passes.weights import Lazy, join, mapped, stored, widen
 
-_aten = torch.ops.aten
+_aten, _CPU = torch.ops.aten, torch.device("cpu")
 
 
 class Deferred(torch.Tensor):
@@ -25,7 +25,7 @@ class Deferred(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, lazy: Lazy) -> "Deferred":
-        tensor = torch.Tensor._make_wrapper_subclass(cls, lazy.shape, dtype=torch_dtype(lazy.dtype), device="cpu")
+        tensor = torch.Tensor._make_wrapper_subclass(cls, lazy.shape, dtype=torch_dtype(lazy.dtype), device=_CPU)
         tensor.lazy = lazy
         return tensor
 
@@ -37,6 +37,11 @@ class Deferred(torch.Tensor):
         kwargs = kwargs or {}
         if op in _RULES:
             return tree_map_only(Lazy, cls, _RULES[op](*tree_map_only(torch.Tensor, as_lazy, args), **kwargs))
+        if op is _aten.bmm.default:  # a family that multiplies by all its experts at once
+            return torch.stack([left @ right for left, right in zip(*args, strict=True)])
+        if op is _aten.embedding.default:
+            rows, places = args[1].unique(return_inverse=True)
+            return torch.stack([_as_tensor(_select(args[0].lazy, 0, row).read()) for row in rows.tolist()])[places]
         if op._schema.is_mutable and isinstance(args[0], cls):
             raise NotImplementedError(f"it changes a weight in place, with {op}")
         args, kwargs = tree_map_only(cls, lambda tensor: _as_tensor(tensor.lazy.read()), (args, kwargs))

@@ -3,6 +3,7 @@
 import copy
 import gc
 import itertools
+import operator
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,15 +34,13 @@ from moe_fuse.models.export.state import dynamic_cache
 from moe_fuse.models.export.state import static_cache as static_cache
 from moe_fuse.models.export.weights import attach_weights
 
-# torch.export freezes an axis of size 0 or 1, and may tie axes of equal size together.
-_TRACED_BATCH, _TRACED_TOKENS, _TRACED_PAST = 2, 3, 4
 _AXES = {
     interface.IDS: {0: "batch", 1: "tokens"},
     interface.MASK: {0: "batch", 1: "positions"},
     interface.POSITIONS: {0: "batch", 1: "tokens"},
 }
-# Sizes at which every assumption of the tracer must hold.
-_BATCHES, _TOKENS, _PASTS = (2, 7), (2, 67, 600), (2, 5, 300, 5_000, 70_000)
+# Every assumption of the tracer must hold this far above the traced sizes. The probes run those below them.
+_MORE_BATCH, _MORE_TOKENS, _MORE_PAST = (0, 5), (0, 1, 64, 601), (0, 1, 302, 5_000, 70_003)
 
 Axes = dict[str, dict[int, str]]  # for each input, the names of the axes that vary
 
@@ -87,10 +86,11 @@ def trace_outline(model: PreTrainedModel, static: StaticShape | None, single: bo
 
 
 def _rehearse(
-    model: PreTrainedModel, static: StaticShape | None, single: bool
+    model: PreTrainedModel, static: StaticShape | None, single: bool, group: int = 1
 ) -> tuple[dict[str, Any], Axes, dict[int, Repeat]]:
     """Runs the model on shapes alone. Returns a call that continues a cache, its varying axes, and the repeats."""
-    batch, tokens, past = 1 if single else _TRACED_BATCH, _TRACED_TOKENS, _TRACED_PAST
+    # torch.export freezes an axis of size 0 or 1, and may tie axes of equal size together.
+    batch, tokens, past = 1 if single else 2, 2 * group + 1, 3 * group + 1
     if static:
         batch, tokens, past = static.batch, static.tokens, 1
 
@@ -111,17 +111,24 @@ def _rehearse(
             cache = static_cache(model.config, static.context) if static else dynamic_cache(model.config)
             model(**call(0, past))
             before = {name: tensor.shape for name, tensor in get_leaf_tensors(cache).items()}
-            primed = _copy_of(cache)
-            repeats = find_repeats(model, call(past, past + tokens))
+            primed, largest = (
+                _copy_of(cache),
+                max((before[n][1] for n in before if ".compression_tails." in n), default=1),
+            )
+            is_enough = static is not None or largest <= group
+            repeats = find_repeats(model, call(past, past + tokens)) if is_enough else {}
     except GuardOnDataDependentSymNode as error:
         raise Untraceable("its Python code branches on the values of tensors, which a trace would freeze") from error
+    if not is_enough:  # sparse attention pools its positions, and must be traced on several groups of them
+        return _rehearse(model, static, single, largest)
     after, cache = get_leaf_tensors(cache), _map_leaf_tensors(primed, zeros)
-    if static and any(".conv_states." in name or ".recurrent_states." in name for name in before):
-        if (batch, tokens) != (1, 1):
-            raise Untraceable("padding would enter its running state, so --batch and --tokens must be 1")
-    axes = _AXES | {interface.PAST + name: _cache_axes(name, before[name], after[name].shape) for name in before}
-    fixed = {"batch", "tokens", "positions", "past"} if static else {"batch"} if single else set()
-    axes = {name: {axis: size for axis, size in axes[name].items() if size not in fixed} for name in axes}
+    runs_on = any(".conv_states." in name or ".recurrent_states." in name for name in before)
+    if static and runs_on and (batch, tokens) != (1, 1):
+        raise Untraceable("padding would enter its running state, so --batch and --tokens must be 1")
+    axes = _AXES | {interface.PAST + name: _cache_axes(name, before[name], after[name].shape, past) for name in before}
+    axes = {
+        name: {} if static else {axis: size for axis, size in axes[name].items() if axis or not single} for name in axes
+    }
     return call(past, past + tokens), axes, repeats
 
 
@@ -130,14 +137,10 @@ def _copy_of(cache: Any) -> Any:
     return copy.deepcopy(cache, {id(tensor): tensor for tensor in get_leaf_tensors(cache).values()})
 
 
-def _cache_axes(name: str, before: torch.Size, after: torch.Size) -> dict[int, str]:
-    axes = {0: "batch"} if before else {}
-    for axis, sizes in enumerate(zip(before, after, strict=True)):
-        if sizes == (_TRACED_PAST, _TRACED_PAST + _TRACED_TOKENS):
-            axes[axis] = "past"
-        elif sizes[0] != sizes[1] or ".compression_tails." in name:
-            raise Untraceable(f"its cache grows by groups of tokens, in {name}")
-    return axes
+def _cache_axes(name: str, before: torch.Size, after: torch.Size, past: int) -> dict[int, str]:
+    grown = (axis for axis, size in enumerate(before) if size != after[axis])
+    axes = {axis: "past" if before[axis] == past else f"groups{before[axis]}" for axis in grown}
+    return {0: "batch"} | axes if before else {}
 
 
 @contextmanager
@@ -194,10 +197,13 @@ def _for_all_sizes(model: PreTrainedModel, axes: Axes) -> Iterator[None]:
             for tensor, varying in zip(given, axes.values(), strict=True)
             for axis, meaning in varying.items()
         }
+        ids, mask = (kwargs["kwargs"][name] for name in (interface.IDS, interface.MASK))
+        traced = (*ids.shape, mask.shape[1] - ids.shape[1])
         for guard in {guard.expr for guard in given[0].fake_mode.shape_env.guards}:
-            for batch, tokens, past in itertools.product(_BATCHES, _TOKENS, _PASTS):
+            for more in itertools.product(_MORE_BATCH, _MORE_TOKENS, _MORE_PAST):
+                batch, tokens, past = map(operator.add, traced, more)
                 sizes = {"batch": batch, "tokens": tokens, "past": past, "positions": past + tokens}
-                known = {symbol: sizes[meanings[symbol]] for symbol in guard.free_symbols & meanings.keys()}
+                known = {symbol: sizes[name] for symbol, name in meanings.items() if name in sizes}
                 if past + tokens <= longest and guard.xreplace(known) == False:  # noqa: E712 (it is SymPy's)
                     condition = _renamed(str(guard), {str(symbol): name for symbol, name in meanings.items()})
                     raise Untraceable(f"its Python code branches on sizes, and a trace holds only while {condition}")

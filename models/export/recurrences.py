@@ -1,7 +1,7 @@
 """Linear attention and state-space layers as ONNX `Scan` nodes, which take any number of tokens.
 
-transformers computes them in Python loops over chunks, which tracing would freeze at one length. Its families share four
-such functions, and those come down to two recurrences.
+transformers computes them in Python loops over chunks, which tracing would freeze at one length. Its families share
+four such functions, and those come down to two recurrences.
 """
 
 from collections.abc import Callable
@@ -119,7 +119,8 @@ def _mamba(
     by_token = [time, x[..., None] * time, B.unsqueeze(-2), C[..., None]]
     outputs, state = _scan("StateSpace", [state, rates], by_token, like=by_token[1])
     cache.update_recurrent_state(state, module.layer_idx)
-    return (outputs.squeeze(-1) + module.D * x).transpose(1, 2) * silu(gate)
+    outputs = outputs.squeeze(-1) + module.D * x
+    return outputs.transpose(1, 2) * silu(gate)
 
 
 def _for_each_head(groups: Tensor, heads: int) -> Tensor:

@@ -106,8 +106,8 @@ def _unpacked(packed: Lazy) -> Lazy:
 
 
 def _half(packed: Array, shift: Array) -> Array:
-    return np.asarray(packed.view(np.uint8) >> shift & 15).view(_E2M1)
+    return np.asarray((packed.view(np.uint8) >> shift & 15).view(_E2M1))
 
 
 def _as_powers(exponents: Array) -> Array:
-    return exponents.view(_E8M0)
+    return np.asarray(exponents.view(_E8M0))

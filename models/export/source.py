@@ -1,8 +1,6 @@
 """The unfused export as a model for the pass to read, although its weights are in no ONNX file."""
 
 import re
-import tempfile
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +14,8 @@ from moe_fuse.files.data import DataFiles
 from moe_fuse.models.export.options import MODEL
 from moe_fuse.models.export.weights import Streamed
 from moe_fuse.passes.weights import Lazy
+
+_IN_MEMORY_BYTES = 256 << 20
 
 
 @dataclass
@@ -46,39 +46,32 @@ def streamed_model(program: ir.Model, scratch: Path) -> StreamedModel:
 
 class _Data(DataFiles):
     def __init__(self, weights: dict[str, Streamed], scratch: Path) -> None:
-        self._weights = weights
-        self.paths = _Files(weights, scratch)  # type: ignore[assignment]
+        self._weights, self.paths = weights, _Files(weights, scratch)
 
     def read(self, extent: tensors.Extent) -> Array:
-        return self._weights[extent.location].lazy.read().ravel().view(np.uint8)
+        if extent.length <= _IN_MEMORY_BYTES:
+            return self._weights[extent.location].lazy.read().ravel().view(np.uint8)
+        path = self.paths[extent.location]
+        data = np.asarray(np.memmap(path, mode="r"))
+        path.unlink()
+        return data
 
 
-class _Files(Mapping[str, Path]):
-    """Writes a tensor out when its path is asked for, in place of those of another layer."""
+class _Files(dict[str, Path]):
+    """Writes a tensor out when its path is looked up, in place of those of another layer."""
 
     def __init__(self, weights: dict[str, Streamed], scratch: Path) -> None:
+        super().__init__((name, scratch / str(number)) for number, name in enumerate(weights))
         self._weights, self._layer = weights, ""
-        self._folder = Path(tempfile.mkdtemp(dir=scratch))
-        self._paths = {name: self._folder / str(number) for number, name in enumerate(weights)}
 
     def __getitem__(self, name: str) -> Path:
-        layer = re.match(r".*?\.\d+\.", name)
+        path, layer = super().__getitem__(name), re.match(r".*?\.\d+\.", name)
         if layer and layer[0] != self._layer:
-            for other, path in self._paths.items():
+            for other, earlier in self.items():
                 if self._layer and other.startswith(self._layer):
-                    path.unlink(missing_ok=True)
+                    earlier.unlink(missing_ok=True)
             self._layer = layer[0]
-        if not self._paths[name].exists():
-            with self._paths[name].open("wb") as file:
+        if not path.exists():
+            with path.open("wb") as file:
                 self._weights[name].tofile(file)
-        return self._paths[name]
-
-    def values(self):  # type: ignore[no-untyped-def]
-        """Where the files would be."""
-        return self._paths.values()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._paths)
-
-    def __len__(self) -> int:
-        return len(self._paths)
+        return path

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 FAIL = "FAIL"  # a table cell that stands out
 _STARTING = "starting"
+_LOG_SECONDS = 30
 _PIPE_WIDTH = 10_000  # a pipe gets every table row on one line
 
 
@@ -69,9 +70,10 @@ def command_line(*words: object) -> str:
 def progress(logged: bool = False) -> Iterator["Progress"]:
     """A callback that draws a bar on a terminal. A total of 0 means unknown.
 
-    In a pipe it does nothing, unless the job is long enough to be `logged`: then each stage gets a line.
+    In a pipe it does nothing, unless the job is long enough to be `logged`: then each stage gets a line, and
+    another with its count now and then.
     """
-    started = time.monotonic()
+    started = last_line = time.monotonic()
     display = bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
@@ -84,12 +86,15 @@ def progress(logged: bool = False) -> Iterator["Progress"]:
     )
 
     def show(stage: str, done: int, total: int) -> None:
-        if not display.tasks or display.tasks[0].description != stage:
+        nonlocal last_line
+        is_new, now = not display.tasks or display.tasks[0].description != stage, time.monotonic()
+        if is_new:
             for task in display.task_ids:
                 display.remove_task(task)
             display.add_task(stage, total=None)
-            if logged and display.disable and stage != _STARTING:
-                print(f"[{time.monotonic() - started:4.0f} s] {stage}", file=sys.stderr, flush=True)
+        if logged and display.disable and stage != _STARTING and (is_new or now - last_line > _LOG_SECONDS):
+            count, last_line = f": {done} of {total}" if total and not is_new else "", now
+            print(f"[{now - started:4.0f} s] {stage}{count}", file=sys.stderr, flush=True)
         display.update(display.task_ids[0], completed=done, total=total or None)
 
     with display:

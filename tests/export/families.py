@@ -48,6 +48,7 @@ CHANGES = {
     "gemma4": {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 24},
     "glm4v_moe": {"rope_parameters": _MROPE | {"partial_rotary_factor": 1.0}, "partial_rotary_factor": 1.0},
     "glm5_next": {"index_kpool": 2, "qk_rope_head_dim": 0, "head_dim": 0},
+    "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
     "hunyuan_v1_moe": {"head_dim": 8},
     "hy_v4_vl": {"rope_parameters": _MROPE},
     "jamba": {"num_hidden_layers": 2, "attn_layer_period": 2, "attn_layer_offset": 1, "mamba_dt_rank": 4},
