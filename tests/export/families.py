@@ -66,7 +66,8 @@ CHANGES = {
 def moe_families():
     sources = sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py"))
     folders = (source.parent.name for source in sources if _EXPERTS_CLASS.search(source.read_text()))
-    return [family for family in dict.fromkeys(folders) if family in transformers.CONFIG_MAPPING]
+    types = {family.replace("-", "_"): family for family in transformers.CONFIG_MAPPING.keys()}  # noqa: SIM118
+    return [types[folder] for folder in dict.fromkeys(folders) if folder in types]
 
 
 def tiny_config(family, **changes):

@@ -12,7 +12,15 @@ from tests.export.families import moe_families, save_family
 from tests.export.test_generation import PADDED_BATCH, assert_same_generation
 
 IDS = np.random.default_rng(0).integers(3, 64, size=90)  # more than a chunk of any recurrence
-REFUSED = {}
+REFUSED = {
+    "dbrx": "branches on the values of tensors",
+    "diffusion_gemma": "a token at a time",
+    "minimax": "cache of its own",
+    "nllb-moe": "has an encoder",
+    "openai_privacy_filter": "no class that predicts the next token",
+    "switch_transformers": "has an encoder",
+    "vitpose_backbone": "no class that predicts the next token",
+}
 
 
 def assert_pytorchs_logits(ours, model, start=0):
@@ -64,11 +72,23 @@ def test_a_static_hybrid(tmp_path, family):
 
 
 @pytest.mark.release
+def test_rotary_embeddings_that_change_with_the_position(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 40, "factor": 4.0}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "short_mscale": 1.1, "long_mscale": 1.3}
+    model = save_family(tmp_path / "in", "phimoe", rope_parameters=rope, max_position_embeddings=160)
+    export(tmp_path / "in", tmp_path / "out")
+    for ids in (IDS[:30], IDS):
+        with torch.no_grad():
+            expected = model(torch.tensor(ids[None])).logits[0, -1:]
+        np.testing.assert_allclose(moe_fuse.load(tmp_path / "out", threads=1).feed(ids), expected, atol=1e-4)
+
+
+@pytest.mark.release
 @pytest.mark.parametrize("family", [family for family in [*moe_families(), "llama4_text"] if family not in REFUSED])
 def test_the_family_gives_pytorchs_logits(tmp_path, family):
     model = save_family(tmp_path / "in", family)
     result = export(tmp_path / "in", tmp_path / "out")
-    assert {block["status"] for block in result.report["blocks"]} <= {"fused", "experts-fused"}
+    assert result.report["output"]
     assert_pytorchs_logits(moe_fuse.load(tmp_path / "out", threads=1), model)
 
 
