@@ -14,6 +14,7 @@ import onnx_ir as ir
 import onnxscript.optimizer
 import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
+from torch._dynamo.exc import UserError, UserErrorType
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from transformers import PreTrainedModel
@@ -187,7 +188,12 @@ def _for_all_sizes(model: PreTrainedModel, axes: Axes) -> Iterator[None]:
     longest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or torch.inf
 
     def checked_export(*args: Any, **kwargs: Any) -> torch.export.ExportedProgram:
-        program = export(*args, **kwargs)
+        try:
+            program = export(*args, **kwargs)
+        except UserError as error:
+            if error.error_type is UserErrorType.CONSTRAINT_VIOLATION:
+                raise Untraceable("PyTorch's tracer fixes its batch or its length at the sample's") from error
+            raise
         values = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
         given = [
             values[name] for name in program.graph_signature.user_inputs if isinstance(values.get(name), FakeTensor)

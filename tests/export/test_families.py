@@ -15,6 +15,7 @@ IDS = np.random.default_rng(0).integers(3, 64, size=90)  # more than a chunk of 
 REFUSED = {
     "dbrx": "branches on the values of tensors",
     "diffusion_gemma": "a token at a time",
+    "doge": "fixes its batch",
     "minimax": "cache of its own",
     "nllb-moe": "has an encoder",
     "openai_privacy_filter": "no class that predicts the next token",
