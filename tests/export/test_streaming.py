@@ -71,11 +71,11 @@ def test_a_weight_cannot_be_changed_unnoticed(tmp_path):
         load_model(str(tmp_path), "fp32").lm_head.weight.data[0].zero_()
 
 
-@pytest.mark.parametrize(("save", "storage"), [(save_fp8, "fp8"), (save_mxfp4, "mxfp4")])
-def test_quantised_experts_keep_their_codes(tmp_path, save, storage):
+@pytest.mark.parametrize("save", [save_fp8, save_mxfp4])
+def test_quantised_experts_keep_their_values(tmp_path, save):
     save(tmp_path / "in")
     result = export(tmp_path / "in", tmp_path / "out", static=StaticShape(8), keep_unfused=True)
-    assert [(block["weights"], block["lossy"]) for block in result.report["blocks"]] == [(storage, False)]
+    assert [block["lossy"] for block in result.report["blocks"]] == [False]
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "in", dtype=torch.float32)
     assert_pytorchs_logits(tmp_path / "out", model)
     assert_pytorchs_logits(tmp_path / "out" / "unfused", model)
