@@ -12,6 +12,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from moe_fuse.arrays import FLOAT32
+from moe_fuse.checking import decoded
 from moe_fuse.graph import edit, facts, names, walk
 from moe_fuse.operators.builder import Builder
 
@@ -24,6 +25,8 @@ _PARTS = {
     ],
 }
 _ACTIVATIONS = ("identity", "relu", "relu2", "gelu", "geglu", "silu", "swiglu")
+_FOUR_BIT_BLOCKS = {"fp4": 32, "nvfp4": 16}
+_NEED_THEIR_TYPES = ("GatherBlockQuantized", "QuantizeLinear")
 _FIRST_CAST_LIKE = 15
 
 # Adds nodes that take one expert's rows and its number, and returns their results.
@@ -31,33 +34,65 @@ Expert = Callable[[Builder, str, str], str]
 
 
 def is_needed(model: onnx.ModelProto) -> bool:
-    return any(map(_writer, walk.nodes(model)))
+    return any(map(_writer, walk.nodes(model))) or bool(_undecodable(model))
+
+
+def _undecodable(model: onnx.ModelProto) -> dict[str, str]:
+    """The constants in narrow floats that are read by an operator which cannot take them, and that operator."""
+    kinds = decoded.stored_types(model)
+    for node in (node for node in walk.nodes(model) if node.op_type in _NEED_THEIR_TYPES) if kinds else ():
+        kinds = {name: kind for name, kind in kinds.items() if name not in node.input}
+    found: dict[str, str] = {}
+    for node in walk.nodes(model) if kinds else ():
+        if _writer(node) or node.op_type == "Gather":  # a stand-in's opset may be older than the types
+            taken: tuple[int, ...] = ()
+        else:
+            taken = (TensorProto.FLOAT8E4M3FN, *[TensorProto.FLOAT8E8M0] * (node.op_type == "Cast"))
+        found |= {name: node.op_type for name in node.input if name in kinds and kinds[name] not in taken}
+    return found
 
 
 def stand_in(model: onnx.ModelProto) -> list[str]:
     """Edits `model` in place, and returns the operators that were replaced."""
     replaced: dict[str, None] = {}
+    types = facts.infer_types(model) if facts.opset_of(model) < _FIRST_CAST_LIKE else {}
+    if narrow := _undecodable(model):
+        decoded.decode(model, narrow)
     prefixes = names.free_prefixes(model, "specified")
     for scope in reversed(list(walk.scopes(model))):
-        if not any(map(_writer, scope.node)):
+        writers = [_writer(node, bool(narrow)) for node in scope.node]
+        if not any(writers):
             continue
         nodes = []
-        for node in scope.node:
-            if write := _writer(node):
+        for node, write in zip(scope.node, writers, strict=True):
+            if write:
                 builder = Builder(facts.opset_of(model), next(prefixes))
                 result = write(builder, node)
-                if builder.opset >= _FIRST_CAST_LIKE:
-                    result = builder.op("CastLike", result, node.input[0])
+                result = _in_its_type(builder, node, result, types)
                 builder.node("Identity", [result], node.output)
                 replaced[node.op_type] = None
             nodes += builder.nodes if write else [node]
         edit.set_nodes(scope, nodes)
-    return list(replaced)
+    return list(replaced or dict.fromkeys(narrow.values()))
 
 
-def _writer(node: onnx.NodeProto) -> Callable[[Builder, onnx.NodeProto], str] | None:
-    if node.op_type not in (*_PARTS, "GroupedMatMul") or any(attribute.ref_attr_name for attribute in node.attribute):
+def _in_its_type(builder: Builder, node: onnx.NodeProto, result: str, types: facts.Types) -> str:
+    """`types` serve where the opset has no CastLike."""
+    if named := facts.attributes_of(node).get("output_dtype"):
+        return builder.op("Cast", result, to=named)
+    like = node.input[node.op_type == "DequantizeLinear"]
+    if builder.opset >= _FIRST_CAST_LIKE:
+        return builder.op("CastLike", result, like)
+    known = (dtype for name in (like, *node.output) if (dtype := facts.dtype_of(types, name)) is not None)
+    return builder.cast(result, next(known, FLOAT32))
+
+
+def _writer(node: onnx.NodeProto, codes_are_decoded: bool = False) -> Callable[[Builder, onnx.NodeProto], str] | None:
+    is_known = node.op_type in (*_PARTS, "GroupedMatMul", "DequantizeLinear")
+    if not is_known or any(attribute.ref_attr_name for attribute in node.attribute):
         return None
+    if node.domain in walk.STANDARD_DOMAINS and node.op_type == "DequantizeLinear" and codes_are_decoded:
+        return _dequantize_linear
     if node.domain in walk.STANDARD_DOMAINS and node.op_type == "GroupedMatMul":
         return _grouped_matmul
     if node.domain == "com.microsoft" and node.op_type in _PARTS:
@@ -88,6 +123,23 @@ def _each_choice(builder: Builder, rows: str, ids: str, experts: str, width: str
     outputs = [declare(body.op("Identity", going), TensorProto.BOOL, []), declare(total, TensorProto.FLOAT, None)]
     zeros = op("ConstantOfShape", op("Concat", op("Shape", ids), width, axis=0))
     return op("Loop", op("Squeeze", experts), "", zeros, body=helper.make_graph(body.nodes, "expert", inputs, outputs))
+
+
+def _dequantize_linear(builder: Builder, node: onnx.NodeProto) -> str:
+    op, get = builder.op, facts.attributes_of(node).get
+    codes, axis = builder.cast(node.input[0], FLOAT32), get("axis", 1)
+
+    def spread(name: str) -> str:
+        values = builder.cast(name, FLOAT32)
+        if get("block_size"):
+            places = op("Range", 0, op("Squeeze", _size(builder, codes, axis)), 1)
+            return op("Gather", values, op("Div", places, get("block_size")), axis=axis)
+        rank = op("Squeeze", op("Shape", op("Shape", codes)))  # onnxruntime mispredicts the Size of a shape
+        is_along = op("Equal", op("Range", 0, rank, 1), op("Add", rank, axis) if axis < 0 else axis)
+        return op("Reshape", values, op("Where", is_along, op("Size", values), 1))
+
+    shifted = op("Sub", codes, spread(node.input[2])) if any(node.input[2:]) else codes
+    return op("Mul", shifted, spread(node.input[1]))
 
 
 def _grouped_matmul(builder: Builder, node: onnx.NodeProto) -> str:
@@ -122,7 +174,7 @@ class _Mixture:
             or self._get("swiglu_fusion") == 2
             or self._get("swiglu_limit_after_activation")
             or self._activation in ("relu2", "geglu")
-            or self._format == "fp8"
+            or self._format not in ("float", "int")
         )
 
     @property
@@ -130,10 +182,10 @@ class _Mixture:
         """The sparse mixer, prepacked weights and the other formats have no public definition to follow."""
         return (
             self._activation in _ACTIVATIONS
-            and self._format in ("float", "int", "fp8")
+            and self._format in ("float", "int", "fp8", *_FOUR_BIT_BLOCKS)
             and all(self._bits(layer) in (2, 4, 8) for layer in "123")
             and not self._get("use_sparse_mixer")
-            and self._get("weights_prepacked") != 1
+            and (self._get("weights_prepacked") != 1 or self._format in ("fp8", "nvfp4"))
             and not any(self._node.input[2 + len(_PARTS[self._node.op_type]) :])
         )
 
@@ -184,6 +236,8 @@ class _Mixture:
         if self._format == "int":
             codes = op("Reshape", self._unpacked(body, stored["weights"], layer), shape)
             matrix = self._dequantised(body, codes, stored, layer)
+        elif self._format in _FOUR_BIT_BLOCKS:
+            matrix = self._four_bit_floats(body, stored, _size(body, rows, 1))
         else:
             matrix = op("Reshape", stored["weights"], shape)
         if self._format == "fp8":
@@ -214,6 +268,17 @@ class _Mixture:
             zero = op("Reshape", points, op("Shape", scales))
         blocked = op("Reshape", codes, op("Concat", count, _size(body, scales, 1), [-1], axis=0))
         return op("Reshape", op("Mul", op("Sub", blocked, zero), scales), op("Shape", codes))
+
+    def _four_bit_floats(self, body: Builder, stored: dict[str, str], inputs: str) -> str:
+        """The bytes run along the outputs, [K,N/2], unless they were packed ahead of time."""
+        op, bytes_ = body.op, body.op("Unsqueeze", stored["weights"], [-1])
+        codes = op("Mod", op("Floor", op("Div", bytes_, [1.0, 16.0])), 16.0, fmod=1)
+        values = op("Gather", decoded.E2M1, body.cast(codes, np.dtype(np.int32)))
+        if self._get("weights_prepacked") != 1:
+            values = op("Transpose", op("Reshape", values, op("Concat", inputs, [-1], axis=0)))
+        blocks = op("Reshape", values, [-1, _FOUR_BIT_BLOCKS[self._format]])
+        scaled = op("Mul", op("Mul", blocks, op("Reshape", stored["scales"], [-1, 1])), stored.get("global_scale", 1.0))
+        return op("Reshape", scaled, op("Concat", [-1], inputs, axis=0))
 
     def _tile_scales(self, body: Builder, matrix: str, stored: dict[str, str]) -> str:
         if (side := self._get("block_size", 0)) <= 0:
