@@ -1,38 +1,91 @@
-"""Quantised weights as lazy expressions, and back to the codes and scales that they came with."""
+"""Quantised weights as lazy expressions."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from ml_dtypes import float4_e2m1fn
+from onnx import helper
 
-from moe_fuse.arrays import FLOAT32, Array, Shape
-from moe_fuse.operators.storage import Matrix, Quantised
+from moe_fuse.arrays import FLOAT32, FLOAT_TYPES, Array, DType, Shape
 from moe_fuse.passes.declined import Declined
 from moe_fuse.passes.graph import Node
-from moe_fuse.passes.weights import Lazy, dequantise, lazy, mapped
+from moe_fuse.passes.weights import Lazy, lazy, mapped
 
 _UINT8 = np.dtype(np.uint8)
-_SMALLEST_BLOCK = 4  # below this, the scales outweigh what the codes save
+_LARGEST_TABLE = 512  # a pair of weights for each byte
+
+
+def dequantise(codes: Array, scales: Array, zero_points: Array) -> Array:
+    return np.asarray((codes.astype(FLOAT32) - zero_points.astype(FLOAT32)) * scales.astype(FLOAT32))
+
+
+@dataclass(frozen=True)
+class LookUp:
+    """Gives `table[rows, columns]`. It holds the table as bytes, since lazy expressions compare their functions."""
+
+    contents: bytes
+    dtype: DType
+    width: int
+
+    @classmethod
+    def of(cls, table: Array) -> "LookUp":
+        return cls(table.tobytes(), table.dtype, table.size // len(table))
+
+    @property
+    def table(self) -> Array:
+        return np.frombuffer(self.contents, self.dtype).reshape(-1, self.width)
+
+    def __call__(self, rows: Array, columns: Array | None = None) -> Array:
+        # The original fails on a row out of range, which the check reports.
+        return self.table.take(rows if columns is None else rows.astype(np.intp) * self.width + columns, mode="wrap")
+
+
+def is_table(node: Node, table: Any, codes: Any) -> bool:
+    """Whether a Gather turns many codes into the few weights that they stand for."""
+    if not isinstance(codes, Lazy) or not isinstance(table, Lazy | np.ndarray) or table.dtype not in FLOAT_TYPES:
+        return False
+    return (
+        table.ndim in (1, 2) and 0 < table.size <= _LARGEST_TABLE and node.attributes.get("axis", 0) in (0, -table.ndim)
+    )
+
+
+def looked_up(table: Array, codes: Lazy) -> Lazy:
+    if table.ndim == 1:
+        return mapped(LookUp.of(table), table.dtype, codes)
+    return mapped(LookUp.of(table), table.dtype, codes.reshape((*codes.shape, 1)), np.arange(table.shape[1]))
 
 
 def _per_element(blocks: Lazy, axis: int, length: int, block_size: int) -> Lazy:
     return blocks.take(np.arange(length) // block_size, axis)
 
 
-def dequantize_linear(node: Node, codes: Any, scales: Any, zero_points: Any = None) -> Lazy:
-    if node.attributes.get("output_dtype"):
-        raise Declined("dequantises to a type other than that of its scales")
+def dequantize_linear(node: Node, codes: Any, *scales_and_zeros: Any) -> Lazy:
+    given = [lazy(values) for values in scales_and_zeros if values is not None]
+    if all(values.size == 1 for values in given):
+        return dequantised(node, None, lazy(codes), *(values.reshape(()) for values in given))
+    axis = range(codes.ndim)[node.attributes.get("axis", 1)]
+    if not node.attributes.get("block_size"):
+        given = [values.reshape((values.size,) + (1,) * (codes.ndim - axis - 1)) for values in given]
+    return dequantised(node, axis, lazy(codes), *given)
+
+
+def dequantised(node: Node, axis: int | None, codes: Lazy, scales: Lazy, zero_points: Lazy | None = None) -> Lazy:
+    """DequantizeLinear, with operands that broadcast but for any blocks along `axis`."""
+    named, block_size = node.attributes.get("output_dtype"), node.attributes.get("block_size")
+    dtype = helper.tensor_dtype_to_np_dtype(named) if named else scales.dtype
+    if dtype not in FLOAT_TYPES:
+        raise Declined(f"dequantises to {dtype}")
 
     def spread(values: Lazy) -> Lazy:
-        if values.size == 1:
-            return values.reshape(())
-        axis = range(codes.ndim)[node.attributes.get("axis", 1)]
-        if block_size := node.attributes.get("block_size"):
-            return _per_element(values, axis, codes.shape[axis], block_size)
-        return values.reshape((values.size,) + (1,) * (codes.ndim - axis - 1))
+        if axis is None or not block_size or values.size == 1:
+            return values
+        return _per_element(values, axis, codes.shape[axis], block_size)
 
-    zeros = np.zeros((), codes.dtype) if zero_points is None else spread(lazy(zero_points))
-    return mapped(dequantise, scales.dtype, codes, spread(lazy(scales)), zeros)
+    zeros = np.zeros((), codes.dtype) if zero_points is None else spread(zero_points)
+    return mapped(dequantise, dtype, codes, spread(scales), zeros)
 
 
 def _field(packed: Array, shift: Array, mask: Array) -> Array:
@@ -71,6 +124,30 @@ def packed_matrices(shape: Shape, bits: int, block_size: int, codes: Any, scales
     return mapped(dequantise, scales.dtype, _unpacked(lazy(codes), rows, length, bits), spread, zeros)
 
 
+def scaled_floats(codes: Lazy, scales: Lazy, tile: tuple[int, int]) -> Lazy:
+    """FP8 or FP4 `codes` [E,N,K], with a scale for each `tile`."""
+    experts, *sizes = codes.shape
+    needed = (experts, *(-(-size // side) for size, side in zip(sizes, tile, strict=True)))
+    if scales.shape != needed:
+        raise Declined(f"has scales of shape {list(scales.shape)} where {list(needed)} is expected")
+    for axis in (1, 2):
+        scales = _per_element(scales, axis, codes.shape[axis], tile[axis - 1])
+    return mapped(dequantise, FLOAT32, codes, scales, np.zeros((), codes.dtype))
+
+
+def in_float32(function: Callable[..., Array], *operands: Lazy) -> Lazy:
+    return mapped(function, FLOAT32, *(mapped(np.asarray, FLOAT32, operand) for operand in operands))
+
+
+def four_bit_floats(packed: Lazy, shape: Shape) -> Lazy:
+    """E2M1 codes of `shape`, from bytes that hold two along the last axis."""
+    return mapped(_as_e2m1, np.dtype(float4_e2m1fn), _unpacked(packed, shape[:-1], shape[-1], 4))
+
+
+def _as_e2m1(codes: Array) -> Array:
+    return np.asarray(codes.view(float4_e2m1fn))
+
+
 def gathered_blocks(node: Node, codes: Any, scales: Any, zero_points: Any = None) -> Lazy:
     """The whole table from which a GatherBlockQuantized picks."""
     get = node.attributes.get
@@ -81,58 +158,11 @@ def gathered_blocks(node: Node, codes: Any, scales: Any, zero_points: Any = None
         bits = get("bits", 4)
         shape = (*codes.shape[:-1], codes.shape[-1] * 8 // bits)
         return packed_matrices(shape, bits, block_size, codes, scales, zero_points)
-    if codes.dtype.name not in ("int4", "uint4"):
+    if codes.dtype.name not in ("int4", "uint4") and not codes.dtype.name.startswith(("float4_", "float8_")):
         raise Declined(f"has codes of type {codes.dtype}")
 
     def spread(blocks: Any) -> Lazy:
-        return _per_element(lazy(blocks), axis, codes.shape[axis], block_size)
+        return _per_element(lazy(blocks), axis, codes.shape[axis], block_size or codes.shape[axis])
 
     zeros = np.zeros((), codes.dtype) if zero_points is None else spread(zero_points)
     return mapped(dequantise, scales.dtype, codes, spread(scales), zeros)
-
-
-class MatrixReader:
-    """Reads each expert's [N,K] matrix: still quantised if all of them are so, in blocks along K."""
-
-    def __init__(self, matrices: list[Lazy]) -> None:
-        self._matrices = matrices
-        self._bits = self._block_size = 0
-        self._symmetric = True
-        centres = set()
-        for matrix in matrices:
-            parts = _parts(matrix)
-            if parts is None:
-                self._block_size = 0
-                return
-            codes, scales, zeros = parts
-            changes = (scales[:, 1:] != scales[:, :-1]).any(0) | (zeros[:, 1:] != zeros[:, :-1]).any(0)
-            self._block_size = math.gcd(self._block_size, *(np.flatnonzero(changes) + 1).tolist())
-            self._bits = max(self._bits, 4 if max(codes.max(), zeros.max()) < 16 else 8)
-            centres |= {int(zeros.min()), int(zeros.max())}
-        # Only now is the width known that all experts are stored in, and with it the zero point that is implied.
-        self._symmetric = centres == {2 ** (self._bits - 1)}
-        self._block_size = self._block_size or matrices[0].shape[1]
-
-    def __call__(self, expert: int) -> Matrix:
-        parts = _parts(self._matrices[expert]) if self._block_size >= _SMALLEST_BLOCK else None
-        if parts is None:
-            return self._matrices[expert].read()
-        codes, scales, zeros = parts
-        blocks = np.s_[:, :: self._block_size]
-        zero_points = None if self._symmetric else zeros[blocks]
-        return Quantised(codes, scales[blocks].astype(FLOAT32), zero_points, self._bits, self._block_size)
-
-
-def _parts(matrix: Lazy) -> tuple[Array, Array, Array] | None:
-    """Unsigned codes, scales and unsigned zero points, one of each for every element."""
-    codes, scales, zeros = (matrix.part(index) for index in range(3))
-    if not (codes and scales and zeros) or codes.dtype != zeros.dtype:
-        return None
-    offset = {"uint8": 0, "uint4": 0, "int8": 128, "int4": 8}.get(codes.dtype.name)
-    if offset is None:
-        return None
-    unsigned = [
-        part.read().astype(_UINT8 if offset == 0 else np.int8).view(_UINT8) + np.uint8(offset)
-        for part in (codes, zeros)
-    ]
-    return unsigned[0], scales.read(), unsigned[1]

@@ -14,8 +14,8 @@ from moe_fuse.operators import bodies
 from moe_fuse.operators.builder import Builder
 from moe_fuse.operators.definitions import Compute, GroupedMatmul, WeightChoice
 from moe_fuse.operators.storage import Packed, Storage, choose_storage
+from moe_fuse.passes.codes import MatrixReader
 from moe_fuse.passes.description import Existing, Fused, Operand, Output, Part, Standard, operands_of
-from moe_fuse.passes.quantised import MatrixReader
 
 _PACKERS = 2  # each holds an expert in memory
 Typed = tuple[str, DType]

@@ -16,7 +16,7 @@ from functools import cached_property
 
 import numpy as np
 
-from moe_fuse.arrays import FLOAT32, Array, DType, Shape
+from moe_fuse.arrays import Array, DType, Shape
 
 Box = tuple[range, ...]  # rising indices along each axis
 
@@ -72,10 +72,6 @@ class Lazy:
                 result = _taken(result, axis, (0,) * size)
         return result
 
-    def part(self, index: int) -> Lazy | None:
-        """Operand `index` of the dequantisation behind this tensor, element for element; None if there is none."""
-        return None
-
 
 @dataclass(frozen=True)
 class Stored(Lazy):
@@ -91,16 +87,12 @@ class Stored(Lazy):
 
 
 @dataclass(frozen=True)
-class _View(Lazy):
+class View(Lazy):
     base: Lazy
-
-    def part(self, index: int) -> Lazy | None:
-        base = self.base.part(index)
-        return base and replace(self, base=base, dtype=base.dtype)
 
 
 @dataclass(frozen=True)
-class Transposed(_View):
+class Transposed(View):
     axes: tuple[int, ...]
 
     def read(self) -> Array:
@@ -111,7 +103,7 @@ class Transposed(_View):
 
 
 @dataclass(frozen=True)
-class Reshaped(_View):
+class Reshaped(View):
     def read(self) -> Array:
         return self.base.read().reshape(self.shape)
 
@@ -129,7 +121,7 @@ class Reshaped(_View):
 
 
 @dataclass(frozen=True)
-class Cropped(_View):
+class Cropped(View):
     """A selection that cannot be pushed through a reshape."""
 
     box: Box
@@ -142,12 +134,13 @@ class Cropped(_View):
 
 
 @dataclass(frozen=True)
-class Taken(_View):
+class Taken(View):
     axis: int
     indices: tuple[int, ...]
 
     def read(self) -> Array:
-        return self.base.read().take(self.indices, self.axis)
+        base = self.base.read()
+        return np.broadcast_to(base, self.shape) if base.shape[self.axis] == 1 else base.take(self.indices, self.axis)
 
     def _crop(self, box: Box, shape: Shape) -> Lazy:
         base = self.base.crop(_with(box, self.axis, range(self.base.shape[self.axis])))
@@ -179,11 +172,6 @@ class Joined(Lazy):
                 pieces.append(piece.crop(_with(box, self.axis, range(own.start - start, own.stop - start, own.step))))
         return join(pieces, self.axis) if pieces else lazy(np.empty(shape, self.dtype))
 
-    def part(self, index: int) -> Lazy | None:
-        parts = [part for piece in self.pieces if (part := piece.part(index))]
-        alike = len(parts) == len(self.pieces) and len({part.dtype for part in parts}) == 1
-        return join(parts, self.axis) if alike else None
-
 
 @dataclass(frozen=True)
 class Mapped(Lazy):
@@ -199,19 +187,18 @@ class Mapped(Lazy):
     def _crop(self, box: Box, shape: Shape) -> Lazy:
         return replace(self, shape=shape, operands=tuple(operand.crop(box) for operand in self.operands))
 
-    def part(self, index: int) -> Lazy | None:
-        if self.function is widen:
-            return self.operands[0].part(index)
-        return self.operands[index] if self.function is dequantise else None
-
 
 def widen(values: Array) -> Array:
     """A cast that changes no value, and so leaves quantised weights what they are."""
     return values
 
 
-def dequantise(codes: Array, scales: Array, zero_points: Array) -> Array:
-    return np.asarray((codes.astype(FLOAT32) - zero_points.astype(FLOAT32)) * scales.astype(FLOAT32))
+def divide(a: Array, b: Array) -> Array:
+    if a.dtype.kind not in "iu":
+        return np.asarray(a / b)
+    if not np.all(b):
+        raise ZeroDivisionError("an integer is divided by zero")
+    return np.asarray((a - np.fmod(a, b)) // b)
 
 
 def stored(key: Hashable, array: Array) -> Lazy:

@@ -15,7 +15,8 @@ from transformers.integrations import finegrained_fp8, mxfp4
 
 from moe_fuse.arrays import FLOAT32, Array
 from moe_fuse.models.export.deferred import Deferred, as_lazy, cast, numpy_dtype
-from moe_fuse.passes.weights import Lazy, dequantise, mapped, stored
+from moe_fuse.passes.quantised import dequantise
+from moe_fuse.passes.weights import Lazy, mapped, stored
 
 _TYPES = {
     "BOOL": "bool",

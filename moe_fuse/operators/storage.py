@@ -168,7 +168,9 @@ def _keep_quantised(op: GroupedMatmul, first: Quantised, experts: Iterable[Matri
     def scheme(matrix: Quantised) -> tuple[int, int, bool, bool]:
         return matrix.bits, matrix.block_size, matrix.zero_points is None, matrix.floating
 
-    scale_types: list[DType] = [E8M0, _FP16, _BF16, _FP32] if bfloat16 else [E8M0, _FP16, _FP32]
+    # Where they fit, floating codes take the scales that rounding to them would have stored.
+    preferred = (E8M0, _BF16, _FP16) if first.floating else (_FP16, _BF16)
+    scale_types = [dtype for dtype in (*preferred, _FP32) if bfloat16 or dtype != _BF16]
     for matrix in experts:
         if not isinstance(matrix, Quantised) or scheme(matrix) != scheme(first):
             return None

@@ -1,32 +1,12 @@
-"""FP8 and MXFP4: from a checkpoint's codes and scales, or by rounding."""
+"""Rounds weights to FP8 or MXFP4, and says which codes and scales the kernels can take."""
 
 import numpy as np
 
 from moe_fuse.arrays import FLOAT32, Array
 from moe_fuse.errors import MoeFuseError
-from moe_fuse.quantisation.formats import E8M0, FP8, MXFP4, Format, Quantised
+from moe_fuse.quantisation.formats import E8M0, FP8, Format, Quantised
 
 _SMALLEST_SCALE = np.finfo(FLOAT32).tiny  # 2 ** -126
-
-
-def from_fp8(codes: Array, scales: Array, block: tuple[int, int] = (128, 128)) -> Quantised:
-    """E4M3FN `codes` [N,K], as such or as bytes, with a scale for each `block` of outputs and inputs."""
-    needed = tuple(-(-size // step) for size, step in zip(codes.shape, block, strict=True))
-    if scales.shape != needed:
-        raise MoeFuseError(
-            f"FP8 weights of {codes.shape} in blocks of {block} need {needed} scales, not {scales.shape}"
-        )
-    per_output = scales.astype(FLOAT32)[np.arange(len(codes)) // block[0]]
-    return Quantised(codes.view(np.uint8), per_output, None, FP8.bits, block[1], floating=True)
-
-
-def from_mxfp4(pairs: Array, exponents: Array) -> Quantised:
-    """Bytes [N,K/2] or [N,K/32,16] that hold two E2M1 codes each, the first in the low nibble; E8M0 [N,K/32]."""
-    pairs = pairs.view(np.uint8).reshape(len(pairs), -1)
-    codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(len(pairs), -1)
-    if exponents.shape != (needed := (len(codes), -(-codes.shape[1] // MXFP4.block_size))):
-        raise MoeFuseError(f"MXFP4 weights of {codes.shape} need {needed} scales, not {exponents.shape}")
-    return Quantised(codes, exponents.view(E8M0).astype(FLOAT32), None, MXFP4.bits, MXFP4.block_size, floating=True)
 
 
 def round_to(target: Format, matrix: Array) -> Quantised:

@@ -72,9 +72,14 @@ class Quantised:
         return min(fitting, key=lambda each: each.bits)
 
     def values(self) -> Array:
-        block = np.arange(self.codes.shape[1]) // self.block_size
+        def spread(per_block: Array) -> Array:
+            return per_block.repeat(min(self.block_size, depth), 1)[:, :depth]
+
+        depth = self.codes.shape[1]
         if self.floating:
-            with np.errstate(all="ignore"):  # a weight that is not finite is the model's own affair
-                return np.asarray(self.format.levels[self.codes] * self.scales[:, block], np.float32)
-        zero = 2 ** (self.bits - 1) if self.zero_points is None else self.zero_points[:, block]
-        return np.asarray((self.codes.astype(np.float32) - zero) * self.scales[:, block], np.float32)
+            steps = self.format.levels.take(self.codes)
+        else:
+            zero = 2 ** (self.bits - 1) if self.zero_points is None else spread(self.zero_points)
+            steps = self.codes.astype(FLOAT32) - zero
+        with np.errstate(all="ignore"):  # a weight that is not finite is the model's own affair
+            return np.asarray(steps * spread(self.scales), FLOAT32)

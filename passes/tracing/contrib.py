@@ -1,4 +1,7 @@
-"""onnxruntime's own fused operators, `com.microsoft::MoE` and `QMoE`, as its CPU provider computes them."""
+"""onnxruntime's own fused operators, `com.microsoft::MoE` and `QMoE`, as its CPU provider computes them.
+
+What that provider lacks is read as the specification has it.
+"""
 
 import math
 from collections.abc import Callable
@@ -25,7 +28,7 @@ OPERATORS = {
     "com.microsoft.QMoE": (
         *(f"{part}{layer}" for layer in "123" for part in ("weights", "scales", "bias")),
         *(f"zero_points{layer}" for layer in "123"),
-        "mix",
+        *("mix", "global_scale1", "global_scale2"),
     ),
 }
 _ACTIVATIONS: dict[str, Callable[[Term], Term]] = {
@@ -41,18 +44,21 @@ _READ = {
     *("k", "normalize_routing_weights", "swiglu_fusion", "swiglu_limit", "swiglu_limit_after_activation"),
     *(f"fc{layer}_expert_weight_bits" for layer in "123"),
 }
-_NEUTRAL = {"quant_type": ("int",), "weights_prepacked": (0, -1)}
+# For each quant_type, the values of weights_prepacked whose layout is published.
+_PACKINGS = {"int": (0, -1), "fp8": (0, -1, 1), "fp4": (0, -1), "nvfp4": (0, -1, 1)}
+_FOUR_BIT_SCALES = {"fp4": (32, "float8_e8m0fnu"), "nvfp4": (16, "float8_e4m3fn")}  # the block, and the type
 _ALWAYS_NORMALISES = (
     "onnxruntime's CPU QMoE renormalises even with normalize_routing_weights=0; so does the fused block"
 )
 _REVERSED = "onnxruntime gives a tie to the higher id, so the fused block numbers the experts from the other end"
-# An expert is passed over unless its weight is larger, which one that is not a number never is.
-_LEAST_SHARES = {"com.microsoft.MoE": 0.0, "com.microsoft.QMoE": 1e-8}
+# An expert is passed over unless its weight is larger, which one that is not a number never is. MoE has 0.
+_LEAST_QMOE_SHARE = 1e-8
 
 
 def mixture(context: Context, node: Node, x: Any, logits: Any, *given: Any) -> Traced:
+    allowed = {"quant_type": _PACKINGS, "weights_prepacked": _PACKINGS.get(_format(node), (0, -1, 1))}
     for name, value in node.attributes.items():
-        if name not in _READ and value not in _NEUTRAL.get(name, (0,)):
+        if name not in _READ and value not in allowed.get(name, (0,)):
             raise Declined(f"has {name}={value}, which is not supported")
     roles = OPERATORS[node.op]
     inputs = {role: value for role, value in zip(roles, given, strict=False) if value is not None}
@@ -67,15 +73,26 @@ def mixture(context: Context, node: Node, x: Any, logits: Any, *given: Any) -> T
         context.changes_ties = True
     else:
         order, context.notes[_REVERSED] = order[::-1], None
-    ids, weights = _route(
-        context, node, *(rows.part_of(algebra.cast(term, FLOAT32), order.tolist()) for term in (keys, *shares))
-    )
+    ordered = (rows.part_of(algebra.cast(term, FLOAT32), order.tolist()) for term in (keys, *shares))
+    ids, weights = _route(context, node, _is_cpu_qmoe(node, inputs), *ordered)
     # Whatever the model's type, onnxruntime holds these operators' hidden values and their sum in float32.
     layers = _Layers(node, {role: lazy(value) for role, value in inputs.items()}, algebra.cast(row, FLOAT32), order)
     results = (apply("Mul", layers.expert(slot), weight) for slot, weight in zip(ids, weights, strict=True))
     total = algebra.cast(algebra.add(*results), row.dtype)
     axes = (factor_of(Kind.TOKENS, context.tokens), factor_of(Kind.FEATURES, row.width))
     return Traced(axes, cell_array([total], [1] * sum(map(len, axes))), row.dtype).reshape(x.shape)
+
+
+def _format(node: Node) -> str:
+    return str(node.attributes.get("quant_type", "int"))
+
+
+def _is_cpu_qmoe(node: Node, inputs: dict[str, Any]) -> bool:
+    """Whether it is a QMoE that the CPU provider can run, which departs from the specification."""
+    get = node.attributes.get
+    is_plain = "weights3" not in inputs and get("swiglu_fusion") != 2 and not get("swiglu_limit_after_activation")
+    has_activation = get("activation_type") not in ("relu2", "geglu")
+    return node.op == "com.microsoft.QMoE" and _format(node) == "int" and is_plain and has_activation
 
 
 def _row_of(context: Context, value: Traced) -> Term:
@@ -90,17 +107,19 @@ def _row_of(context: Context, value: Traced) -> Term:
     return rows.joined(value.spelled_out(value.dims_of(1)).ravel().tolist())
 
 
-def _route(context: Context, node: Node, logits: Term, mix: Term | None = None) -> tuple[list[Term], list[Term]]:
+def _route(
+    context: Context, node: Node, is_cpu_qmoe: bool, logits: Term, mix: Term | None = None
+) -> tuple[list[Term], list[Term]]:
     count, normalises = node.attributes.get("k", 1), node.attributes.get("normalize_routing_weights", 0)
     if not 0 < count <= logits.width:
         raise Declined(f"has k={count} for {logits.width} experts")
-    keys = rows.along("Softmax", logits, logits.width) if node.op == "com.microsoft.MoE" else logits
+    keys = logits if is_cpu_qmoe or mix is not None else rows.along("Softmax", logits, logits.width)
     choice = Choice(keys, count, node)
     ids = [chosen_id(choice, rank) for rank in range(count)]
     picked = [rows.pick(keys if mix is None else mix, slot) for slot in ids]
     total = algebra.add(*picked)
     zero = const(0, FLOAT32)
-    if node.op == "com.microsoft.QMoE" and mix is None:
+    if is_cpu_qmoe and mix is None:
         if not normalises:
             context.notes[_ALWAYS_NORMALISES] = None
         shares = rows.along("Softmax", rows.joined(picked), count)
@@ -109,7 +128,9 @@ def _route(context: Context, node: Node, logits: Term, mix: Term | None = None) 
         picked = [apply("Div", share, total) for share in picked]
         if mix is not None:
             picked = [algebra.where(apply("Equal", total, zero), zero, share) for share in picked]
-    least = _LEAST_SHARES[node.op]
+    if mix is not None and not is_cpu_qmoe:
+        return ids, picked
+    least = _LEAST_QMOE_SHARE if is_cpu_qmoe else 0.0
     return ids, [algebra.where(with_number("Greater", share, least), share, zero) for share in picked]
 
 
@@ -161,6 +182,8 @@ class _Layers:
 
     def _bits(self, layer: str) -> int:
         get = self._node.attributes.get
+        if _format(self._node) != "int":
+            return 8 if _format(self._node) == "fp8" else 4
         return int(get(f"fc{layer}_expert_weight_bits", get("expert_weight_bits", 4)))
 
     def _count(self, layer: str) -> int:
@@ -172,15 +195,52 @@ class _Layers:
         """[experts, outputs, inputs]. Older files declare the last two the other way round, over the same bytes."""
         weights, (outputs, inputs) = self._inputs[f"weights{layer}"], self._shapes[layer]
         shape = (len(self._order), outputs, inputs)
+        if _format(self._node) != "int":
+            return self._narrow_floats(layer, shape)
         if weights.shape[0] != shape[0] or weights.shape[1] not in shape[1:] or self._count(layer) != outputs * inputs:
             raise Declined(f"has weights of shape {list(weights.shape)} where {list(shape)} is expected")
         if self._node.op == "com.microsoft.MoE":
             return weights.reshape(shape)
         if weights.shape[1] != outputs:
             raise Declined("has quantised weights in the older order of axes, whose meaning is not defined")
-        scales = self._inputs[f"scales{layer}"]
+        scales = folding.cast(self._input(f"scales{layer}"), FLOAT32)
         block_size = (
             inputs if scales.ndim == 2 else self._node.attributes.get("block_size") or inputs // scales.shape[2]
         )
         zero_points = self._inputs.get(f"zero_points{layer}")
         return quantised.packed_matrices(shape, self._bits(layer), block_size, weights, scales, zero_points)
+
+    def _input(self, role: str) -> Lazy:
+        if role not in self._inputs:
+            raise Declined(f"lacks the input fc{role[-1]}_{role[:-1]}, which quant_type={_format(self._node)} needs")
+        return self._inputs[role]
+
+    def _narrow_floats(self, layer: str, shape: tuple[int, int, int]) -> Lazy:
+        kind, side, weights = (
+            _format(self._node),
+            self._node.attributes.get("block_size", 0),
+            self._input(f"weights{layer}"),
+        )
+        experts, outputs, inputs = shape
+        # Four bits are declared as packed along the outputs, whichever way their bytes run.
+        stored = ("float8_e4m3fn", shape) if kind == "fp8" else ("uint8", (experts, inputs, outputs // 2))
+        if (weights.dtype.name, weights.shape) != stored:
+            found = f"{weights.dtype} weights of shape {list(weights.shape)}"
+            raise Declined(f"has {found} where quant_type={kind} is defined for {stored[0]} {list(stored[1])}")
+        if f"zero_points{layer}" in self._inputs:
+            raise Declined(f"has zero points, which quant_type={kind} does not define")
+        if kind == "fp8" and side > 0:
+            return quantised.scaled_floats(weights, self._input(f"scales{layer}"), (side, side))
+        factors = self._input(f"global_scale{layer}").reshape((experts, 1, 1))
+        if kind == "fp8":
+            return quantised.scaled_floats(weights, factors, (outputs, inputs))
+        (block, scale_type), scales = _FOUR_BIT_SCALES[kind], self._input(f"scales{layer}")
+        if scales.dtype.name != scale_type or side not in (-1, 0, block) or inputs % block:
+            raise Declined(
+                f"is defined for quant_type={kind} only with {scale_type} scales for whole blocks of {block}"
+            )
+        if self._node.attributes.get("weights_prepacked") == 1:
+            codes = quantised.four_bit_floats(weights, shape)
+        else:
+            codes = quantised.four_bit_floats(weights, (experts, inputs, outputs)).transpose((0, 2, 1))
+        return quantised.scaled_floats(codes, quantised.in_float32(np.multiply, scales, factors), (1, block))

@@ -13,11 +13,12 @@ from onnx.reference import ReferenceEvaluator
 
 from moe_fuse.arrays import FLOAT_TYPES, Array, DType, Shape
 from moe_fuse.passes import quantised
+from moe_fuse.passes.codes import parts_of
 from moe_fuse.passes.declined import Declined
 from moe_fuse.passes.graph import Node
 from moe_fuse.passes.tracing import layout, sizes
 from moe_fuse.passes.tracing.sizes import COMPARISONS, Polynomial, Size
-from moe_fuse.passes.weights import Lazy, lazy, mapped, widen
+from moe_fuse.passes.weights import Lazy, divide, lazy, mapped, widen
 
 EAGER_ELEMENTS = 64  # a larger float constant is taken for weights
 _MOST_ELEMENTS = 1 << 26  # that may be held at once
@@ -68,21 +69,13 @@ def fill_value(node: Node) -> Array:
     return np.asarray(np.float32(0) if given is None else onnx.numpy_helper.to_array(given)).reshape(())
 
 
-def _divide(a: Array, b: Array) -> Array:
-    if a.dtype.kind not in "iu":
-        return np.asarray(a / b)
-    if not np.all(b):
-        raise ZeroDivisionError("an integer is divided by zero")
-    return np.asarray((a - np.fmod(a, b)) // b)
-
-
 # Every runtime gives these the same result, bit for bit.
 EXACT: dict[str, Callable[..., Any]] = COMPARISONS | {
     "Abs": np.abs,
     "Add": np.add,
     "And": np.logical_and,
     "Ceil": np.ceil,
-    "Div": _divide,
+    "Div": divide,
     "Floor": np.floor,
     "Max": lambda *values: reduce(np.maximum, values),
     "Min": lambda *values: reduce(np.minimum, values),
@@ -96,12 +89,28 @@ EXACT: dict[str, Callable[..., Any]] = COMPARISONS | {
     "Where": np.where,
     "Xor": np.logical_xor,
 }
-_ON_WEIGHTS = frozenset({"Abs", "Add", "Div", "Max", "Min", "Mul", "Neg", "Sub"})
+_ON_WEIGHTS = frozenset({"Abs", "Add", "Div", "Floor", "Max", "Min", "Mul", "Neg", "Sub"})
+
+
+def _on_weights(node: Node, first: Any) -> Callable[..., Array] | None:
+    """The operators that leave a large constant unread. The last few take packed codes and their exponents apart."""
+    match node.op:
+        case "BitShift":
+            return np.right_shift if node.attributes.get("direction") == "RIGHT" else np.left_shift
+        case "BitwiseAnd":
+            return np.bitwise_and
+        case "Mod":
+            return np.fmod if node.attributes.get("fmod") else np.mod
+        case "Pow" if is_float(first.dtype):
+            return np.power
+    return EXACT[node.op] if node.op in _ON_WEIGHTS else None
 
 
 def fold(node: Node, inputs: list[Any], opset: int) -> Any:
     """The node's output, or a tuple of them."""
     op = node.op
+    if op == "Gather" and quantised.is_table(node, *inputs):
+        return quantised.looked_up(elements(inputs[0]), inputs[1])
     if op in layout.MOVES:
         data = inputs[0]
         if op in ("Expand", "Tile") and isinstance(data, np.ndarray) and is_float(data.dtype):
@@ -113,8 +122,8 @@ def fold(node: Node, inputs: list[Any], opset: int) -> Any:
         return cast(inputs[0], cast_type(node, *inputs[1:]), node.attributes.get("saturate", 1))
     if op in ("DequantizeLinear", "com.microsoft.DequantizeLinear"):
         return quantised.dequantize_linear(node, *inputs)
-    if op in _ON_WEIGHTS and any(isinstance(value, Lazy) for value in inputs):
-        return mapped(EXACT[op], inputs[0].dtype, *inputs)
+    if any(isinstance(value, Lazy) for value in inputs) and (function := _on_weights(node, inputs[0])):
+        return mapped(function, inputs[0].dtype, *inputs)
     arrays = [elements(value) for value in inputs]
     if any(array is not None and array.dtype == object for array in arrays):
         return _on_sizes(node, arrays)
@@ -220,7 +229,8 @@ def _settled(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return type(value)(map(_settled, value))
     if isinstance(value, Lazy):
-        return np.asarray(value.read()) if value.size <= EAGER_ELEMENTS and not value.part(0) else value
+        stays = value.size > EAGER_ELEMENTS or ((parts := parts_of(value)) and parts.is_defined)
+        return value if stays else np.asarray(value.read())
     array = np.asarray(value, object if isinstance(value, Polynomial) else None)
     return size_array(array) if array.dtype == object else array
 

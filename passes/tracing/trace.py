@@ -18,6 +18,7 @@ from moe_fuse.passes.graph import SHAPE_READERS, Node, Source
 from moe_fuse.passes.tracing import (
     arithmetic,
     contrib,
+    dequantising,
     folding,
     layout,
     merging,
@@ -39,6 +40,7 @@ RULES = (
     | arithmetic.RULES
     | reductions.RULES
     | products.RULES
+    | dequantising.RULES
     | dict.fromkeys(contrib.OPERATORS, contrib.mixture)
 )
 _FOLLOWED = RULES.keys() | SHAPE_READERS | {"If"}
@@ -207,6 +209,8 @@ class Trace(Evaluation):
         """The rules that look beyond one node."""
         if node.op == "ReduceSum" and isinstance(inputs[0], products.Unsummed):
             return products.sum_of_products(self.context, node, inputs[0], *map(folding.elements, inputs[1:]))
+        if weights := dequantising.on_chosen_weights(self.context, node, inputs):
+            return weights
         readers = [reader.op for reader in self.graph.consumers[node.outputs[0]]]
         if node.op == "Mul" and readers == ["ReduceSum"]:
             for data, weights in (inputs, inputs[::-1]):

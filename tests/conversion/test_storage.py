@@ -36,6 +36,8 @@ def from_a_bfloat16_checkpoint():
     ("start", "end"),
     [
         ({}, {"weights": "int4"}),
+        ({}, {"weights": "mxfp4", "compute": "int8"}),
+        ({"weights": "fp8"}, {"weights": "fp8", "compute": "bf16"}),
         ({}, {"portable": True}),
         ({"portable": True}, {}),
         ({"weights": "fp32"}, {"compute": "int8"}),
@@ -63,6 +65,18 @@ def test_diff_knows_what_a_conversion_lost(convert, tmp_path):
     assert report["blocks"][0]["lossy"]
     assert "grew" in report["notes"][0]
     assert_answers_alike(widened, model)
+
+
+@pytest.mark.parametrize("weights", ["fp8", "mxfp4"])
+def test_narrow_floats_go_every_way(convert, weights, tmp_path):
+    onnx.save(net(*UNLIKE), tmp_path / "model.onnx")
+    report, model = convert(fused(net(*UNLIKE)), weights=weights)
+    assert {(entry["weights"], entry["lossy"]) for entry in report["blocks"]} == {(weights, True)}
+    assert moe_fuse.diff(tmp_path / "model.onnx", report["output"])["passed"]
+    assert products(convert(model)[1]) == products(model)
+    for options in ({"weights": "bf16"}, {"to": "plain"}):
+        assert_close(answer(convert(model, **options)[1]), answer(model), 1e-5)
+    assert f"QMoE has no {weights} weights" in convert(model, to="contrib")[0]["blocks"][0]["reason"]
 
 
 @pytest.mark.parametrize("path", FIXTURES, ids=lambda path: path.stem)

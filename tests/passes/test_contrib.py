@@ -56,6 +56,17 @@ def test_qmoe(bits, block_size, tmp_path):
     assert_agree(model, fused, [FEED])
 
 
+def test_a_qmoe_that_the_cpu_provider_lacks_normalises_only_if_asked(tmp_path):
+    def layer(sketch, rows, columns):
+        codes = sketch.random.integers(256, size=(EXPERTS, rows, columns), dtype=np.uint8)
+        return sketch.constant(codes), sketch.constant(np.full((EXPERTS, rows), 1 / 256, np.float32)), ""
+
+    model = _model("QMoE", layer, expert_weight_bits=8, activation_type="swiglu", swiglu_fusion=2)
+    report, fused = fuse(model, tmp_path)
+    assert statuses(report) == ["fused"], report["blocks"]
+    assert "normalize" not in attributes(next(node for node in fused.graph.node if node.op_type == "MoERouter"))
+
+
 def test_a_token_whose_logits_overflow_gets_zeros_as_in_onnxruntime(tmp_path):
     model = _model("MoE", _plain, activation_type="relu")
     logits = next(node for node in model.graph.node if node.op_type == "MatMul")

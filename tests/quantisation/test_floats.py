@@ -9,8 +9,8 @@ from moe_fuse.arrays import BFLOAT16, FLOAT16, FLOAT32
 from moe_fuse.errors import MoeFuseError
 from moe_fuse.operators.definitions import GroupedMatmul
 from moe_fuse.operators.storage import choose_storage, read_back, unpack
-from moe_fuse.quantisation.floats import from_fp8, from_mxfp4, round_to
-from moe_fuse.quantisation.formats import FP8, MXFP4
+from moe_fuse.quantisation.floats import round_to
+from moe_fuse.quantisation.formats import FP8, MXFP4, Quantised
 
 OP = GroupedMatmul(160, 20, gated=1)
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], FLOAT32)
@@ -19,12 +19,13 @@ E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -
 def fp8():
     rng = np.random.default_rng(0)
     codes = rng.integers(0, 127, (40, 160), np.uint8) | rng.integers(0, 2, (40, 160), np.uint8) << 7
-    return from_fp8(codes, rng.uniform(1e-4, 1e-3, (3, 2)), (16, 128))
+    return Quantised(codes, rng.uniform(1e-4, 1e-3, (40, 2)).astype(FLOAT32), None, 8, 128, floating=True)
 
 
 def mxfp4():
     rng = np.random.default_rng(0)
-    return from_mxfp4(rng.integers(0, 256, (40, 5, 16), np.uint8), rng.integers(118, 124, (40, 5), np.uint8))
+    scales = np.exp2(rng.integers(-9, -3, (40, 5))).astype(FLOAT32)
+    return Quantised(rng.integers(0, 16, (40, 160), np.uint8), scales, None, 4, 32, floating=True)
 
 
 def chosen(matrix, weights="auto", compute="fp32"):
@@ -36,17 +37,6 @@ def test_codes_mean_what_the_standard_says():
     exponents, fractions = np.divmod(np.arange(127), 8)
     sizes = np.where(exponents, (8 + fractions) * 2.0 ** (exponents - 10), fractions * 2.0**-9)
     np.testing.assert_array_equal(FP8.levels, [*sizes, np.nan, *-sizes, np.nan])
-    pairs = from_mxfp4(np.full((1, 16), 0xF2, np.uint8), np.array([[128]], np.uint8))
-    np.testing.assert_array_equal(pairs.values(), [[2, -12] * 16])
-    tiles = from_fp8(np.full((3, 3), 0x38, np.uint8), np.array([[1, 2], [3, 4]]), (2, 2))
-    np.testing.assert_array_equal(tiles.values(), [[1, 1, 2], [1, 1, 2], [3, 3, 4]])
-
-
-def test_scales_of_the_wrong_shape_are_refused():
-    with pytest.raises(MoeFuseError, match=r"need \(1, 2\) scales"):
-        from_fp8(np.zeros((8, 129), np.uint8), np.ones((1, 1)))
-    with pytest.raises(MoeFuseError, match=r"need \(8, 2\) scales"):
-        from_mxfp4(np.zeros((8, 32), np.uint8), np.ones((8, 1), np.uint8))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +59,8 @@ def test_codes_and_scales_are_kept(source, shape, scales):
         (0, True, np.uint8),
         (2.0**-127, False, BFLOAT16),
         (2.0**-126, False, np.uint8),
-        (-0.25, False, FLOAT16),
+        (-0.25, False, BFLOAT16),
+        (1 + 2.0**-10, False, FLOAT16),
         (0.1, False, FLOAT32),
     ],
 )
