@@ -49,12 +49,14 @@ class OneExpert final : public Host {
 }  // namespace
 
 void DenseMatmul::Run(const Level& level, Host& host) const {
+  // As bytes, these inputs would double a language model's error, and they are a small part of its work.
+  const bool takes_words = compute == Compute::kInt8 && bits == 8;
   const GroupedMatmul product = {.in_features = in_features,
                                  .out_features = out_features,
                                  .weight_layout = weight_layout,
                                  .bits = bits,
                                  .block_size = block_size,
-                                 .compute = compute};
+                                 .compute = takes_words ? Compute::kInt16 : compute};
   OneExpert rows(host);
   product.Run(level, rows);
 }

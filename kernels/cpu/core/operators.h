@@ -46,7 +46,8 @@ struct Dispatch {
 
 enum class Activation { kNone, kRelu, kRelu2, kSilu, kGelu, kGeluTanh, kSigmoid, kTanh };
 enum class Layout { kPlain, kPanels, kFp8Panels, kMxfp4Panels };
-enum class Compute { kFp32, kBf16, kInt8 };
+// No attribute spells kInt16. It is kInt8 with more precise inputs, where the level has the instructions.
+enum class Compute { kFp32, kBf16, kInt8, kInt16 };
 
 struct GroupedMatmul {
   enum Input { kX, kWeights, kOffsets, kOrder, kMix, kBias, kScales, kZeroPoints };

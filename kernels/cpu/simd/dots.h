@@ -172,6 +172,10 @@ struct WordDot : IntegerDot<kBits, kDepth, kDepth / 2, Encoding::kInt16> {
     return DotWords(sum, weights, DotOperand(input));
   }
 };
+
+struct Int8AsWords : WordDot<8, 4> {
+  MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int part) { return WidenBytePair(Load<Int>(lanes), part); }
+};
 #endif
 
 MOE_FUSE_INLINE Int Nibbles(const std::byte* lanes, int part) {
@@ -198,9 +202,7 @@ struct Int4Codes : ByteDot<4> {
 };
 #elif defined(MOE_FUSE_X86)
 // Without VNNI, products of full bytes saturate. Avoiding that costs as much as int16 does, which is more precise.
-struct Int8Codes : WordDot<8, 4> {
-  MOE_FUSE_INLINE static Int Weights(const std::byte* lanes, int part) { return WidenBytePair(Load<Int>(lanes), part); }
-};
+using Int8Codes = Int8AsWords;
 
 struct Int4Codes : IntegerDot<4, 8, 2, Encoding::kInt8> {
   static constexpr int kMaxGroup = 32;            // each int16 sum ends within 32 products of at most 8 * 127

@@ -20,7 +20,11 @@ inline bool MultiplyRounded([[maybe_unused]] const MatmulJob& job, [[maybe_unuse
 #if defined(MOE_FUSE_BF16_DOT)
   if (is_bf16) return MultiplyFrom<InPlace<Bfloat16Pairs>>(job, block), true;
 #else
-  if (op.compute == Compute::kInt8 && op.bits && op.weight_layout != Layout::kFp8Panels && HasRegularBlocks(op)) {
+  const bool allows_integers = op.compute == Compute::kInt8 || op.compute == Compute::kInt16;
+  if (allows_integers && op.bits && op.weight_layout != Layout::kFp8Panels && HasRegularBlocks(op)) {
+#if defined(MOE_FUSE_X86)
+    if (op.compute == Compute::kInt16) return MultiplyFrom<InPlace<Int8AsWords>>(job, block), true;
+#endif
     const auto multiply = op.weight_layout == Layout::kMxfp4Panels ? MultiplyFrom<InPlace<Fp4Codes>>
                           : op.bits == 8                           ? MultiplyFrom<InPlace<Int8Codes>>
                                                                    : MultiplyFrom<InPlace<Int4Codes>>;
