@@ -34,7 +34,10 @@ def ranked(outcomes: Sequence[Outcome]) -> list[Outcome]:
         cells = set(outcome.value.cells.flat)
         slots = {slot for cell in cells for slot in (*cell.indices, *cell.covered)}
         is_summed = not outcome.value.dims(Kind.LANES)
-        is_even = is_summed or (all(len(cell.indices | cell.covered.keys()) == 1 for cell in cells) and len(slots) > 1)
+        has_a_row_a_slot = all(len(cell.indices | cell.covered.keys()) == 1 for cell in cells) and len(cells) == len(
+            slots
+        )
+        is_even = is_summed or (has_a_row_a_slot and len(slots) > 1)
         compared = sum(ids.bit_count() for cell in cells for ids in cell.covered.values())
         is_complete = all(map(merging.is_complete, cells))
         return (

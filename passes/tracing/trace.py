@@ -32,7 +32,7 @@ from moe_fuse.passes.tracing.evaluation import Evaluation, Unknown, require_know
 from moe_fuse.passes.tracing.leaves import leaf
 from moe_fuse.passes.tracing.outline import Outline, at_most_one
 from moe_fuse.passes.tracing.statics import Statics, read_shape
-from moe_fuse.passes.tracing.terms import term
+from moe_fuse.passes.tracing.terms import subterms, term
 from moe_fuse.passes.tracing.traced import Kind, Traced
 
 RULES = (
@@ -144,9 +144,7 @@ class Trace(Evaluation):
             self.values[name] = self._leaf(name, value)
             return
         # A leaf's axes may be misread in a layout such as attention's, and clear once it has been rearranged.
-        rearranges_leaf = node.op in ("Reshape", "Transpose") and node.inputs[0] in self.leaves
-        is_late = rearranges_leaf and self.graph.position(node.inputs[0]) > self._start
-        if is_late and isinstance(value, Traced) and value.dims(Kind.MEMBERS):
+        if node.op in ("Reshape", "Transpose") and isinstance(value, Traced) and self._may_be_misread(value):
             self.values[name] = self._leaf(name)
             return
         self.values[name] = value
@@ -161,6 +159,13 @@ class Trace(Evaluation):
                 self.values[name], self._routes[name] = self._leaf(name), _Route()
             elif route.distance <= _FARTHEST:
                 self._push(self.graph.data_consumers(name))
+
+    def _may_be_misread(self, value: Traced) -> bool:
+        """Whether it has rows that share a token, and is made only of leaves that come after the choice."""
+        if not value.dims(Kind.MEMBERS) or value.first.choices or value.first.indices:
+            return False
+        leaves = [part.data[0] for part in subterms(value.first) if part.op == "input"]
+        return bool(leaves) and all(self.graph.position(name) > self._start for name in leaves)
 
     def _with_tokens(self, known: Any) -> Any:
         """Without tokens there is nothing to get wrong, so a Slice of the first has a size of 1."""

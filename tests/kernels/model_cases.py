@@ -77,7 +77,10 @@ def attention_case(rng):
 
 def random_cases(rng, repeats):
     return [
-        *(dense_matmul_case(rng, storage) for storage in [*STORAGES, ("int4", "int8", False), ("int8", "int8", False)] * repeats),
+        *(
+            dense_matmul_case(rng, storage)
+            for storage in [*STORAGES, ("int4", "int8", False), ("int8", "int8", False)] * repeats
+        ),
         *(dense_gather_case(rng, storage) for storage in STORAGES * repeats),
         *(attention_case(rng) for _ in range(12 * repeats)),
         *(chain_case(rng) for _ in range(8 * repeats)),
