@@ -94,7 +94,7 @@ def test_a_scale_for_each_expert(biased, kernels, fused_block, tmp_path):
         assert worst_token_error(found, expected) < 1e-5
 
 
-@pytest.mark.parametrize("weights", ["bf16", "int8", "int4"])
+@pytest.mark.parametrize("weights", ["bf16", "int8", "int4", "fp8", "mxfp4"])
 def test_packed_weights_keep_their_values_and_integers_stay_narrow(weights, tmp_path):
     export, kernel = EXPORTS["hand_gather_swiglu"], "Narrow" if weights.startswith("int") else "Grouped"
     model, feeds = fused(export, tmp_path, weights=weights), export.inputs()
@@ -116,6 +116,12 @@ def test_weights_quantises_an_original_or_a_fused_model_alike(fused_block, tmp_p
         results += run_stock(tmp_path / "out/model.atc.onnx", export.inputs())
     assert (results[0] == results[1]).all()
     assert 2e-3 < worst_token_error(results[0], run_stock(export.path, export.inputs())[0]) < 5e-2
+
+
+def test_weights_turns_floating_codes_into_integers(tmp_path):
+    model = fused(EXPORTS["hand_gather_swiglu"], tmp_path, weights="mxfp4")
+    conversion.emit(model.path, tmp_path / "out", soc=SOC, weights="int8")
+    assert b"MoeFuseNarrowMatmul" in (tmp_path / "out/model.atc.onnx").read_bytes()
 
 
 def test_packed_dense_matrices_are_unpacked(tmp_path):
