@@ -27,7 +27,7 @@ CONSTANTS = {
     **{name: np.float32(value) for name, value in NUMBERS.items()},
     **{f"i{number}": [number] for number in (0, 1, 2, 3, 4, 8, 16)},
     **{"lowest": np.finfo(np.float32).min, "last": [-1], "copies": [1, 1, 2, 1, 1], "merged": [0, 4, -1, 16]},
-    **{"gamma": normal(16), "gammas": normal(4, 1, 16), "heads": [0, 0, 0, 16]},
+    **{"gamma": normal(16), "gammas": normal(4, 1, 16), "heads": [0, 0, 0, 16], "uncounted": [0, -1, 5, 16]},
 }
 
 
@@ -87,6 +87,10 @@ CASES = {
     "attention with no NaN to clear": (attention(after="Where(nan, zero, p)"), {}),
     "attention whose heads take turns": (attention(axis="i1"), {"key_heads": 4}),
     "ONNX's attention": ("y = Attention<is_causal=1>(q, k, v)", {"heads": 4, "scale": 0.25}),
+    "attention whose query heads are open": (
+        attention().replace("half = Div(q,", "open = Reshape(q, uncounted)  half = Div(open,"),
+        {"heads": 4},
+    ),
     "attention with a bias": (attention("Add(scaled, bias)"), "not proven to hold only 0 and the lowest"),
     "attention with a soft mask": (attention(low="soft"), "not proven to hold only 0 and the lowest"),
     "attention with a mask for each head": (attention("Where(each, scaled, lowest)"), "from head to head"),

@@ -1,6 +1,7 @@
 """From an exported folder to generated text, on the emulator and on a stand-in for pyACL."""
 
 import json
+import re
 import sys
 
 import numpy as np
@@ -10,6 +11,7 @@ import tokenizers
 
 import moe_fuse
 from moe_fuse.ascend import conversion, generation
+from moe_fuse.ascend.toolchain.preflight import PreflightError
 from moe_fuse.errors import CheckError
 from moe_fuse.graph import edit, names
 from tests.ascend.helpers import SOC, normal, parse, run_stock, worst_token_error
@@ -123,6 +125,14 @@ def test_a_hybrids_state_goes_from_call_to_call_and_starts_again(fused_block, tm
     assert worst_token_error(model.feed(ids[0].tolist()), expected[-1:]) < 1e-2
     model.reset()
     assert worst_token_error(model.feed(ids[0, :2].tolist(), all_logits=True), expected[:2]) < 1e-2
+
+
+def test_a_recurrence_is_refused_by_node(fused_block, tmp_path):
+    step = "step (float[?,?,?] s, float[?,?] x) => (n, o) {{ n = Sub(x, s)  o = Squeeze(n, one) }}"
+    scan = f"all2, earlier = Scan<num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[1], body={step}>(past2, e)"
+    text = re.sub("run = .*", scan, HYBRID)
+    with pytest.raises(PreflightError, match=r"\(Scan\).* linear-attention and state-space layers"):
+        conversion.emit(save_export(tmp_path / "export", fused_block, text=text), tmp_path / "out", soc=SOC)
 
 
 def test_a_model_that_counts_positions_by_its_cache_is_refused(fused_block, tmp_path):

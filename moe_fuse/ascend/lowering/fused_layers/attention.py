@@ -44,7 +44,9 @@ def replace(node: Node, reader: Reader, writer: Writer) -> None:
         return
     scores, mask = _unmasked(reader, reader.uncast(weights.softmax.inputs[0]))
     found, dtype = _operands(reader, scores, node.inputs[1]), reader.dtype(node.outputs[0])
-    shape = reader.shape(found.query)
+    given = shape = reader.shape(found.query)
+    if not isinstance(shape[1], int) and found.repeated != 1:  # then the product broadcasts the queries, if anything
+        shape = (shape[0], found.repeated, *shape[2:])
     key_shape = reader.outline(found.keys).transpose(_LAST_TWO_SWAPPED if found.is_turned else range(4)).shape
     heads, key_heads = _heads(found.repeated, shape, key_shape, reader.shape(found.values))
     op = MoeFuseCannAttention(heads, key_heads, float(np.float32(found.scale)), int(bool(mask)))
@@ -56,6 +58,8 @@ def replace(node: Node, reader: Reader, writer: Writer) -> None:
 
     site = writer.site_for(node.proto)
     query, keys, values = (writer.converted(site, name, dtype) for name in found[:3])
+    if shape != given:
+        query = writer.declare(site.op("Expand", query, [1, heads, 1, 1]), dtype, shape)
     if found.is_turned:
         keys = writer.declare(site.op("Transpose", keys, perm=_LAST_TWO_SWAPPED), dtype, key_shape)
     operands, cleared, zero = [query, keys, values], [*weights.cleared_rows], np.zeros((), dtype)
