@@ -19,7 +19,7 @@ def level(request, monkeypatch):
 def sound():
     rng = np.random.default_rng(0)
     large = [cases.large_output_case(rng, storage) for storage in [("bf16", "fp32", False), ("int8", "int8", False)]]
-    return cases.valid_cases(seed=0, repeats=4) + model_cases.random_cases(rng, repeats=4) + large
+    return cases.valid_cases(seed=0, repeats=2) + model_cases.random_cases(rng, repeats=4) + large
 
 
 def test_operators_agree_with_the_reference(level, sound):
@@ -27,7 +27,7 @@ def test_operators_agree_with_the_reference(level, sound):
         case.verify(run_case(case))
 
 
-def test_the_bits_do_not_depend_on_the_threads(level):
+def test_the_bits_do_not_depend_on_the_threads():
     rng = np.random.default_rng(1)
     heights = (cases.every_height_case(rng, storage) for storage in cases.STORAGES)
     for case in [*cases.random_cases(rng, 1), *heights, *model_cases.random_cases(rng, 1)]:

@@ -72,10 +72,14 @@ def damaged(rng, case):
     return replace(case, attributes=attributes, inputs=inputs)
 
 
-@pytest.fixture(scope="module")
-def sanitised(tmp_path_factory):
-    levels = sorted({*host_levels()[:2], host_levels()[-1]})  # one for each width of vector
-    return Driver(tmp_path_factory.mktemp("asan"), levels, "-Og -fsanitize=address,undefined -fno-sanitize-recover=all")
+# Between them, a level for each width of vector. The wide ones take minutes to build.
+_WIDE = sorted({*host_levels()[1:2], host_levels()[-1]})
+
+
+@pytest.fixture(scope="module", params=[["portable"], pytest.param(_WIDE, marks=pytest.mark.release)], ids=",".join)
+def sanitised(request, tmp_path_factory):
+    flags = "-Og -fsanitize=address,undefined -fno-sanitize-recover=all"
+    return Driver(tmp_path_factory.mktemp("asan"), request.param, flags)
 
 
 def test_sound_nodes(sanitised):
