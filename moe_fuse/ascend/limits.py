@@ -35,7 +35,7 @@ MEMORY_GIB |= dict.fromkeys(CHIPS_310P, 22)
 MAX_EXPERTS = 512
 MAX_FEATURES = 65535  # The cube's loads hold a row's length in 16 bits.
 
-# CANN's own limits are from each operator's definition, tiling and manual, in every release of the vocabulary.
+# CANN's own limits are from each operator's definition in every release of the vocabulary, and its tiling in 8.5.0.
 _MAX_HEADS, _MAX_HEADS_PER_KEY, _MAX_HEAD_WIDTH, _MAX_ROTARY_WIDTH = 256, 64, 512, 894
 _CUBE_SIDE = 16
 ROW_UNIT_310P = 32
