@@ -5,6 +5,7 @@ kernels/cpu/core/chain.h says why, and describes the node.
 
 import itertools
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -65,7 +66,8 @@ def _read_gate(index: Index, node: NodeProto, name: str) -> None:
         stack.CopyFrom(matrix)
         stack.name = name
         stack.dims.insert(0, 1)
-        layout = {"out_features": matrix.dims[0], "in_features": matrix.dims[1], "weight_layout": "plain"}
+        outputs, inputs = matrix.dims
+        layout: dict[str, Any] = {"out_features": outputs, "in_features": inputs, "weight_layout": "plain"}
         node.CopyFrom(helper.make_node("DenseMatmul", [node.input[0], name], node.output, domain=DOMAIN, **layout))
 
 
