@@ -104,6 +104,10 @@ def attention_window(config: PreTrainedConfig) -> int:
     return max(int(layer.get("sliding_window") or 0) for layer in settings)
 
 
+def context_of(config: PreTrainedConfig) -> int | None:
+    return getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
+
+
 def root_cause(error: BaseException) -> str:
     """The first line of the innermost error: PyTorch and transformers wrap theirs in pages of advice."""
     while error.__cause__ is not None:

@@ -41,10 +41,10 @@ class Deferred(torch.Tensor):
             return torch.stack([left @ right for left, right in zip(*args, strict=True)])
         if op is _aten.embedding.default:
             rows, places = args[1].unique(return_inverse=True)
-            return torch.stack([_as_tensor(_select(args[0].lazy, 0, row).read()) for row in rows.tolist()])[places]
+            return torch.stack([as_tensor(_select(args[0].lazy, 0, row).read()) for row in rows.tolist()])[places]
         if op._schema.is_mutable and isinstance(args[0], cls):
             raise NotImplementedError(f"it changes a weight in place, with {op}")
-        args, kwargs = tree_map_only(cls, lambda tensor: _as_tensor(tensor.lazy.read()), (args, kwargs))
+        args, kwargs = tree_map_only(cls, lambda tensor: as_tensor(tensor.lazy.read()), (args, kwargs))
         return op(*args, **kwargs)
 
 
@@ -67,15 +67,10 @@ def as_lazy(tensor: torch.Tensor) -> Lazy:
 def cast(values: Lazy, dtype: DType) -> Lazy:
     if dtype == values.dtype:
         return values
-    return mapped(widen if dtype.itemsize > values.dtype.itemsize else _narrow, dtype, values)
+    return mapped(widen if dtype.itemsize > values.dtype.itemsize else np.asarray, dtype, values)
 
 
-def _narrow(values: Array) -> Array:
-    """Unlike `widen`, a cast that may round."""
-    return values
-
-
-def _as_tensor(array: Array) -> torch.Tensor:
+def as_tensor(array: Array) -> torch.Tensor:
     """Through integers, since PyTorch does not know NumPy's narrow floats."""
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(torch_dtype(array.dtype))
 

@@ -26,10 +26,18 @@ from moe_fuse.fusion import fuse_opened
 from moe_fuse.generating.genai import write_genai_config
 from moe_fuse.generating.interface import LOGITS
 from moe_fuse.generating.text import Text
-from moe_fuse.models.export.checkpoint import EXPORT_IT_YOURSELF, copy_tokenizer, load_model, outline_model, root_cause
+from moe_fuse.models.export.checkpoint import (
+    EXPORT_IT_YOURSELF,
+    context_of,
+    copy_tokenizer,
+    load_model,
+    outline_model,
+    root_cause,
+)
 from moe_fuse.models.export.options import MANIFEST, MODEL, UNFUSED, ExportDType, StaticShape
 from moe_fuse.models.export.probes import Probe, Tapped, Token, record_probes
-from moe_fuse.models.export.recipe import Untraceable, trace_outline
+from moe_fuse.models.export.recipe import trace_outline
+from moe_fuse.models.export.rehearsal import Untraceable
 from moe_fuse.models.export.source import streamed_model
 from moe_fuse.models.export.weights import attach_weights
 from moe_fuse.report import Progress, Report, silent
@@ -138,8 +146,7 @@ def _trace(
     model = load() if any(Path(name).glob("*.safetensors")) else None
     copy_tokenizer(name, companions)
     if isinstance(plan.calibrate, Path):
-        context = getattr(outline.config.get_text_config(), "max_position_embeddings", None)
-        read_windows(Text(companions), plan.calibrate, context)
+        read_windows(Text(companions), plan.calibrate, context_of(outline.config))
     progress("Tracing", 0, 0)
     with _refusing(outline):
         exported = trace_outline(outline, static, single=ort_fusions)

@@ -1,12 +1,12 @@
 """The settings under which transformers' ONNX exporter gives a sound graph of an MoE decoder, without its weights."""
 
-import copy
 import gc
 import itertools
 import operator
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -14,40 +14,30 @@ import onnx_ir as ir
 import onnxscript.optimizer
 import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
+from onnxscript.rewriter import _matcher
 from torch._dynamo.exc import UserError, UserErrorType
-from torch._subclasses import FakeTensor, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch._subclasses import FakeTensor
+from torch.export import ExportedProgram
 from transformers import PreTrainedModel
 from transformers.exporters.base import ExportedModel
 from transformers.exporters.configs import OnnxConfig
 from transformers.exporters.exporter_onnx import OnnxExporter
-from transformers.exporters.utils import _map_leaf_tensors, get_leaf_tensors
 
 from moe_fuse.generating import interface
 from moe_fuse.models.export import placeholders
+from moe_fuse.models.export.checkpoint import context_of
 from moe_fuse.models.export.deferred import numpy_dtype
-from moe_fuse.models.export.layers import Repeat, find_repeats, weights_of
+from moe_fuse.models.export.layers import weights_of
 from moe_fuse.models.export.options import StaticShape
 from moe_fuse.models.export.recurrences import spell_recurrences
+from moe_fuse.models.export.rehearsal import TOKEN_AXES, Axes, Rehearsal, Untraceable, rehearse
 from moe_fuse.models.export.respelling import respelled, unsqueeze_as_real
 from moe_fuse.models.export.stamping import marked_layers, stamp_layers
-from moe_fuse.models.export.state import dynamic_cache
 from moe_fuse.models.export.state import static_cache as static_cache
 from moe_fuse.models.export.weights import attach_weights
 
-_AXES = {
-    interface.IDS: {0: "batch", 1: "tokens"},
-    interface.MASK: {0: "batch", 1: "positions"},
-    interface.POSITIONS: {0: "batch", 1: "tokens"},
-}
 # Every assumption of the tracer must hold this far above the traced sizes. The probes run those below them.
-_MORE_BATCH, _MORE_TOKENS, _MORE_PAST = (0, 5), (0, 1, 64, 601), (0, 1, 302, 5_000, 70_003)
-
-Axes = dict[str, dict[int, str]]  # for each input, the names of the axes that vary
-
-
-class Untraceable(Exception):
-    """The message says what it is about the model."""
+_MORE_BATCH, _MORE_TOKENS, _MORE_PAST = (0, 5), (0, 1, 64, 601), (0, 1, 302, 5_000, 70_003, 10**7)
 
 
 def trace(model: PreTrainedModel, static: StaticShape | None = None, ort_fusions: bool = False) -> ExportedModel:
@@ -66,14 +56,15 @@ def trace_outline(model: PreTrainedModel, static: StaticShape | None, single: bo
     # The loop over experts would be frozen on those that the sample reaches; grouped_mm takes several times as long.
     model.set_experts_implementation("batched_mm")
     with respelled(model), torch.no_grad():
-        inputs, axes, repeats = _rehearse(model, static, single)
+        rehearsal = rehearse(model, static, single)
+        inputs, axes, repeats = rehearsal.inputs, rehearsal.axes, rehearsal.repeats
         if static is None:
             shapes = {name: dict.fromkeys(axes[name], torch.export.Dim.DYNAMIC) for name in axes}
-            by_argument = {name: shapes.pop(name) for name in _AXES} | {"cache": list(shapes.values())}
+            by_argument = {name: shapes.pop(name) for name in TOKEN_AXES} | {"cache": list(shapes.values())}
             config = OnnxConfig(dynamic=True, dynamic_shapes=by_argument)
         else:
             config = OnnxConfig()
-        with _quickly(), marked_layers(model, repeats), _weights_as_inputs(model), _for_all_sizes(model, axes):
+        with _quickly(), marked_layers(model, repeats), _weights_as_inputs(model), _reviewed(model, rehearsal):
             exported: ExportedModel = OnnxExporter().export(model, inputs, config)  # type: ignore[no-untyped-call]
     graph = exported.program.graph
     _name_axes(graph, axes)
@@ -82,66 +73,8 @@ def trace_outline(model: PreTrainedModel, static: StaticShape | None, single: bo
     graph.opset_imports.pop(placeholders.DOMAIN, None)
     RemoveUnusedNodesPass()(exported.program)
     for node in graph:
-        node.metadata_props.clear()  # the tracer's stacks, which are most of the file
+        node.metadata_props.clear()  # where the tracer found it, which would be most of the file
     return exported
-
-
-def _rehearse(
-    model: PreTrainedModel, static: StaticShape | None, single: bool, group: int = 1
-) -> tuple[dict[str, Any], Axes, dict[int, Repeat]]:
-    """Runs the model on shapes alone. Returns a call that continues a cache, its varying axes, and the repeats."""
-    # torch.export freezes an axis of size 0 or 1, and may tie axes of equal size together.
-    batch, tokens, past = 1 if single else 2, 2 * group + 1, 3 * group + 1
-    if static:
-        batch, tokens, past = static.batch, static.tokens, 1
-
-    def call(start: int, end: int) -> dict[str, Any]:
-        return {
-            interface.IDS: torch.zeros(batch, end - start, dtype=torch.int64),
-            interface.MASK: torch.ones(batch, static.context if static else end, dtype=torch.int64),
-            interface.POSITIONS: torch.arange(start, end).repeat(batch, 1),
-            "cache": cache,
-            "use_cache": True,
-        }
-
-    def zeros(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.zeros(tensor.shape, dtype=tensor.dtype)
-
-    try:
-        with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True):
-            cache = static_cache(model.config, static.context) if static else dynamic_cache(model.config)
-            model(**call(0, past))
-            before = {name: tensor.shape for name, tensor in get_leaf_tensors(cache).items()}
-            primed, largest = (
-                _copy_of(cache),
-                max((before[n][1] for n in before if ".compression_tails." in n), default=1),
-            )
-            is_enough = static is not None or largest <= group
-            repeats = find_repeats(model, call(past, past + tokens)) if is_enough else {}
-    except GuardOnDataDependentSymNode as error:
-        raise Untraceable("its Python code branches on the values of tensors, which a trace would freeze") from error
-    if not is_enough:  # sparse attention pools its positions, and must be traced on several groups of them
-        return _rehearse(model, static, single, largest)
-    after, cache = get_leaf_tensors(cache), _map_leaf_tensors(primed, zeros)
-    runs_on = any(".conv_states." in name or ".recurrent_states." in name for name in before)
-    if static and runs_on and (batch, tokens) != (1, 1):
-        raise Untraceable("padding would enter its running state, so --batch and --tokens must be 1")
-    axes = _AXES | {interface.PAST + name: _cache_axes(name, before[name], after[name].shape, past) for name in before}
-    axes = {
-        name: {} if static else {axis: size for axis, size in axes[name].items() if axis or not single} for name in axes
-    }
-    return call(past, past + tokens), axes, repeats
-
-
-def _copy_of(cache: Any) -> Any:
-    """Another cache with the same tensors."""
-    return copy.deepcopy(cache, {id(tensor): tensor for tensor in get_leaf_tensors(cache).values()})
-
-
-def _cache_axes(name: str, before: torch.Size, after: torch.Size, past: int) -> dict[int, str]:
-    grown = (axis for axis, size in enumerate(before) if size != after[axis])
-    axes = {axis: "past" if before[axis] == past else f"groups{before[axis]}" for axis in grown}
-    return {0: "batch"} | axes if before else {}
 
 
 @contextmanager
@@ -175,50 +108,57 @@ def _weights_as_inputs(model: PreTrainedModel) -> Iterator[None]:
             value.const_value, value.shape = None, ir.Shape(weight.shape)
             value.dtype = ir.DataType.from_numpy(numpy_dtype(weight.dtype))
             program.graph.inputs.append(value)
-        optimize(program, **options)
+        # Its rules take a constant that is nearly 0 for 0, and would drop a norm's epsilon of 1e-8.
+        with mock.patch.object(_matcher, "math", SimpleNamespace(isclose=lambda a, b, **_: a == b)):
+            optimize(program, **options)
 
     with mock.patch.object(onnxscript.optimizer, "optimize_ir", optimize_outline):
         yield
 
 
 @contextmanager
-def _for_all_sizes(model: PreTrainedModel, axes: Axes) -> Iterator[None]:
-    """Refuses a trace that took a branch for its sample's sizes. ONNX drops such assumptions without a word."""
+def _reviewed(model: PreTrainedModel, rehearsal: Rehearsal) -> Iterator[None]:
+    """Steps in between PyTorch's trace and its translation to ONNX."""
     export = torch.export.export
-    longest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or torch.inf
 
-    def checked_export(*args: Any, **kwargs: Any) -> torch.export.ExportedProgram:
+    def export_and_review(*args: Any, **kwargs: Any) -> ExportedProgram:
         try:
             program = export(*args, **kwargs)
         except UserError as error:
             if error.error_type is UserErrorType.CONSTRAINT_VIOLATION:
                 raise Untraceable("PyTorch's tracer fixes its batch or its length at the sample's") from error
             raise
-        values = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
-        given = [
-            values[name] for name in program.graph_signature.user_inputs if isinstance(values.get(name), FakeTensor)
-        ]
-        meanings = {
-            tensor.shape[axis].node._expr: meaning
-            for tensor, varying in zip(given, axes.values(), strict=True)
-            for axis, meaning in varying.items()
-        }
-        ids, mask = (kwargs["kwargs"][name] for name in (interface.IDS, interface.MASK))
-        traced = (*ids.shape, mask.shape[1] - ids.shape[1])
-        for guard in {guard.expr for guard in given[0].fake_mode.shape_env.guards}:
-            for more in itertools.product(_MORE_BATCH, _MORE_TOKENS, _MORE_PAST):
-                batch, tokens, past = map(operator.add, traced, more)
-                sizes = {"batch": batch, "tokens": tokens, "past": past, "positions": past + tokens}
-                known = {symbol: sizes[name] for symbol, name in meanings.items() if name in sizes}
-                if past + tokens <= longest and guard.xreplace(known) == False:  # noqa: E712 (it is SymPy's)
-                    condition = _renamed(str(guard), {str(symbol): name for symbol, name in meanings.items()})
-                    raise Untraceable(f"its Python code branches on sizes, and a trace holds only while {condition}")
-        unsqueeze_as_real(program.graph)
-        program.graph_module.recompile()
+        _require_all_sizes(program, rehearsal, context_of(model.config))
+        unsqueeze_as_real(program.graph_module)
         return program
 
-    with mock.patch.object(torch.export, "export", checked_export):
+    with mock.patch.object(torch.export, "export", export_and_review):
         yield
+
+
+def _require_all_sizes(program: ExportedProgram, rehearsal: Rehearsal, context: int | None) -> None:
+    """Refuses a trace that took a branch for its sample's sizes. ONNX drops such assumptions without a word."""
+    values = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
+    given = [values[name] for name in program.graph_signature.user_inputs if isinstance(values.get(name), FakeTensor)]
+    meanings = {
+        tensor.shape[axis].node._expr: meaning
+        for tensor, free in zip(given, rehearsal.axes.values(), strict=True)
+        for axis, meaning in free.items()
+    }
+    ids, mask = rehearsal.inputs[interface.IDS], rehearsal.inputs[interface.MASK]
+    guards = {guard.expr for guard in given[0].fake_mode.shape_env.guards}
+    for more in itertools.product(_MORE_BATCH, _MORE_TOKENS, _MORE_PAST):
+        batch, tokens, past = map(operator.add, (*ids.shape, mask.shape[1] - ids.shape[1]), more)
+        if context and past + tokens > context:
+            past = context - tokens
+        if past < mask.shape[1] - ids.shape[1]:
+            continue
+        sizes = {"batch": batch, "tokens": tokens, "past": past, "positions": past + tokens}
+        known = {symbol: sizes[name] for symbol, name in meanings.items() if name in sizes}
+        for guard in guards:
+            if guard.xreplace(known) == False:  # noqa: E712 (SymPy's answer may also be a formula)
+                condition = _renamed(str(guard), {str(symbol): name for symbol, name in meanings.items()})
+                raise Untraceable(f"its Python code branches on sizes, and a trace holds only while {condition}")
 
 
 def _name_axes(graph: ir.Graph, axes: Axes) -> None:

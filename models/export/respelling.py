@@ -34,8 +34,9 @@ def respelled(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-def unsqueeze_as_real(graph: torch.fx.Graph) -> None:
+def unsqueeze_as_real(module: torch.fx.GraphModule) -> None:
     """Rotary embeddings in complex numbers need an unsqueeze, which has an ONNX translation only for real ones."""
+    graph = module.graph
     for node in graph.find_nodes(op="call_function", target=_aten.unsqueeze.default):
         if node.meta["val"].is_complex():
             numbers, axis = node.args[0], node.args[1] % node.meta["val"].ndim
@@ -44,6 +45,7 @@ def unsqueeze_as_real(graph: torch.fx.Graph) -> None:
                 wider = graph.call_function(_aten.unsqueeze.default, (pairs, axis))
             pairs.meta["val"], wider.meta["val"] = (torch.view_as_real(x.meta["val"]) for x in (numbers, node))
             node.target, node.args = _aten.view_as_complex.default, (wider,)
+    module.recompile()
 
 
 def _every_way(

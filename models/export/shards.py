@@ -1,6 +1,7 @@
 """Makes transformers load safetensors files as `Deferred` tensors, quantised ones with their codes and scales."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,8 +15,8 @@ from transformers import modeling_utils
 from transformers.integrations import finegrained_fp8, mxfp4
 
 from moe_fuse.arrays import FLOAT32, Array
-from moe_fuse.models.export.deferred import Deferred, as_lazy, cast, numpy_dtype
-from moe_fuse.passes.quantised import dequantise
+from moe_fuse.models.export.deferred import Deferred, as_lazy, as_tensor, cast, numpy_dtype
+from moe_fuse.passes.quantised import four_bit_floats, scaled_floats
 from moe_fuse.passes.weights import Lazy, mapped, stored
 
 _TYPES = {
@@ -28,7 +29,7 @@ _TYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-_E2M1, _E8M0 = np.dtype(ml_dtypes.float4_e2m1fn), np.dtype(ml_dtypes.float8_e8m0fnu)
+_E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 _MXFP4_BLOCK = 32
 
 
@@ -59,17 +60,18 @@ class _Shard:
     def keys(self) -> Iterable[str]:
         return self._entries.keys()
 
-    def get_slice(self, name: str) -> Deferred:
+    def get_slice(self, name: str) -> torch.Tensor:
         entry = self._entries[name]
         values = self._data[slice(*entry["data_offsets"])].view(_TYPES[entry["dtype"]]).reshape(entry["shape"])
-        return Deferred(stored(object(), values))
+        # Vectors are small, and a family may adjust one in place once it is loaded.
+        return Deferred(stored(object(), values)) if values.ndim > 1 else as_tensor(values.copy())
 
 
 def _from_fp8(
     operation: Any, codes: torch.Tensor, scales: torch.Tensor, output_dtype: torch.dtype | None = None
 ) -> Deferred:
     """Some checkpoints of this format pack their experts as 4-bit floats."""
-    values = as_lazy(codes) if codes.is_floating_point() else _unpacked(as_lazy(codes))
+    values = as_lazy(codes) if codes.is_floating_point() else _unpacked(codes)
     grid = as_lazy(scales)
     grid = grid if grid.ndim >= 2 else grid.reshape((1,) * values.ndim)
     configured = operation.hf_quantizer.quantization_config.weight_block_size or (0, 0)
@@ -81,7 +83,7 @@ def _from_fp8(
 
 
 def _from_mxfp4(blocks: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    values = _unpacked(as_lazy(blocks.flatten(-2)))
+    values = _unpacked(blocks.flatten(-2))
     return Deferred(_scaled(values, as_lazy(scales), [1, _MXFP4_BLOCK], dtype)).transpose(1, 2)
 
 
@@ -94,20 +96,12 @@ def _even_block(size: int, count: int) -> int:
 def _scaled(codes: Lazy, scales: Lazy, blocks: list[int], dtype: torch.dtype) -> Lazy:
     if scales.dtype == np.uint8:
         scales = mapped(_as_powers, _E8M0, scales)
-    scales = cast(scales, FLOAT32)
-    for axis, block in enumerate(blocks, codes.ndim - len(blocks)):
-        scales = scales.take(np.arange(codes.shape[axis]) // block, axis)
-    return mapped(dequantise, numpy_dtype(dtype), codes, scales, np.zeros((), codes.dtype))
+    stacks = (part.reshape((math.prod(part.shape[:-2]), *part.shape[-2:])) for part in (codes, cast(scales, FLOAT32)))
+    return cast(scaled_floats(*stacks, tile=(blocks[0], blocks[1])).reshape(codes.shape), numpy_dtype(dtype))
 
 
-def _unpacked(packed: Lazy) -> Lazy:
-    """Two codes from each byte, the low half first."""
-    places = np.arange(2 * packed.shape[-1])
-    return mapped(_half, _E2M1, packed.take(places // 2, packed.ndim - 1), (places % 2 * 4).astype(np.uint8))
-
-
-def _half(packed: Array, shift: Array) -> Array:
-    return np.asarray((packed.view(np.uint8) >> shift & 15).view(_E2M1))
+def _unpacked(packed: torch.Tensor) -> Lazy:
+    return four_bit_floats(cast(as_lazy(packed), np.dtype(np.uint8)), (*packed.shape[:-1], 2 * packed.shape[-1]))
 
 
 def _as_powers(exponents: Array) -> Array:

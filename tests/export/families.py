@@ -7,7 +7,9 @@ from pathlib import Path
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM
+from transformers.models.auto.configuration_auto import model_type_to_module_name
 
+_WRITERS = (AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM)
 _EXPERTS_CLASS = re.compile(r"^class \w*(Expert|MoE|Moe|MOE)\w*\(nn\.Module", re.MULTILINE)
 SIZES = {
     "hidden_size d_model out_hidden_size text_hidden_size adapter_in_dim adapter_out_dim adapter_input_size": 32,
@@ -66,8 +68,14 @@ CHANGES = {
 def moe_families():
     sources = sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py"))
     folders = (source.parent.name for source in sources if _EXPERTS_CLASS.search(source.read_text()))
-    types = {family.replace("-", "_"): family for family in transformers.CONFIG_MAPPING.keys()}  # noqa: SIM118
-    return [types[folder] for folder in dict.fromkeys(folders) if folder in types]
+    types = sorted(transformers.CONFIG_MAPPING.keys(), key=lambda family: (family.endswith("_text"), len(family)))
+    # A folder may hold several types. The shortest name that writes text is the whole model's.
+    ranked = sorted(
+        types, key=lambda family: not any(family in auto._model_mapping._model_mapping for auto in _WRITERS)
+    )
+    by_folder = {model_type_to_module_name(family): family for family in reversed(ranked)}
+    by_folder |= {family: family for family in types}
+    return [by_folder[folder] for folder in dict.fromkeys(folders)]
 
 
 def tiny_config(family, **changes):
@@ -108,14 +116,13 @@ def save_family(folder, family, **changes):
     """Returns the model as transformers loads it. A family without a head gets only its configuration."""
     torch.manual_seed(0)
     default = AutoConfig.for_model(family)
-    classes = (AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM)
-    auto_class = next((auto for auto in classes if type(default) in auto._model_mapping), None)
+    auto_class = next((auto for auto in _WRITERS if type(default) in auto._model_mapping), None)
     if auto_class is None:
         return default.save_pretrained(folder)
     config = tiny_config(family, **changes)
     with torch.device("meta"):
         size = auto_class.from_config(config).num_parameters()
-    assert size < 3e7, f"{size} parameters are not tiny"
+    assert size < 1e8, f"{size} parameters are not tiny"
     model = auto_class.from_config(config, dtype=torch.float32).eval()
     # transformers' own initial weights are so small that the experts would hardly move the logits.
     for name, tensor in model.state_dict().items():

@@ -89,7 +89,8 @@ def test_rotary_embeddings_that_change_with_the_position(tmp_path):
 def test_the_family_gives_pytorchs_logits(tmp_path, family):
     model = save_family(tmp_path / "in", family)
     result = export(tmp_path / "in", tmp_path / "out")
-    assert result.report["output"]
+    assert result.report["blocks"]
+    assert {block["status"] for block in result.report["blocks"]} <= {"fused", "experts-fused"}
     assert_pytorchs_logits(moe_fuse.load(tmp_path / "out", threads=1), model)
 
 

@@ -15,6 +15,7 @@ from moe_fuse.models.export.checkpoint import load_model, outline_model
 from moe_fuse.models.export.deferred import Deferred
 from moe_fuse.models.export.options import StaticShape
 from moe_fuse.models.export.pipeline import export
+from moe_fuse.models.export.rehearsal import Untraceable, rehearse
 from moe_fuse.models.export.respelling import respelled
 from tests.export.checkpoints import save_checkpoint
 from tests.export.test_command import set_quantisation
@@ -59,7 +60,7 @@ def save_shards(folder):
 def test_deferred_weights_are_those_that_transformers_loads(tmp_path, save):
     save(tmp_path)
     ours = load_model(str(tmp_path), "fp32").state_dict()
-    assert all(isinstance(tensor, Deferred) for tensor in ours.values())
+    assert all(isinstance(tensor, Deferred) for tensor in ours.values() if tensor.ndim > 1)
     for name, expected in AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).state_dict().items():
         assert torch.equal(ours[name], expected), name
         assert torch.equal(ours[name][-1], expected[-1]), name
@@ -71,11 +72,11 @@ def test_a_weight_cannot_be_changed_unnoticed(tmp_path):
         load_model(str(tmp_path), "fp32").lm_head.weight.data[0].zero_()
 
 
-@pytest.mark.parametrize("save", [save_fp8, save_mxfp4])
-def test_quantised_experts_keep_their_values(tmp_path, save):
+@pytest.mark.parametrize(("save", "storage"), [(save_fp8, "fp8"), (save_mxfp4, "mxfp4")])
+def test_quantised_experts_keep_their_codes(tmp_path, save, storage):
     save(tmp_path / "in")
     result = export(tmp_path / "in", tmp_path / "out", static=StaticShape(8), keep_unfused=True)
-    assert [block["lossy"] for block in result.report["blocks"]] == [False]
+    assert [(block["weights"], block["lossy"]) for block in result.report["blocks"]] == [(storage, False)]
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "in", dtype=torch.float32)
     assert_pytorchs_logits(tmp_path / "out", model)
     assert_pytorchs_logits(tmp_path / "out" / "unfused", model)
@@ -89,7 +90,7 @@ def test_quantised_experts_keep_their_values(tmp_path, save):
 def repeats_of(model):
     model.set_experts_implementation("batched_mm")
     with respelled(model), torch.no_grad():
-        _, _, repeats = recipe._rehearse(model, None, single=False)
+        repeats = rehearse(model, None, single=False).repeats
     return {layer: repeat.template for layer, repeat in repeats.items()}
 
 
@@ -136,5 +137,5 @@ def test_a_branch_on_sizes_is_refused(tmp_path):
     save_checkpoint(tmp_path, "mixtral")
     model = outline_model(str(tmp_path), "fp32")
     model.model.norm.register_forward_hook(lambda *call: call[2] * (2 if call[2].shape[1] > 100 else 1))
-    with pytest.raises(recipe.Untraceable, match="only while tokens <= 100"):
-        recipe.trace_outline(model, None, single=False)
+    with pytest.raises(Untraceable, match="only while tokens <= 100"):
+        recipe.trace(model)
