@@ -19,7 +19,7 @@ from moe_fuse.report import Progress, silent
 SELF = "self"
 WINDOW = 256  # tokens of one sequence
 WINDOWS = 64
-_WRITERS = 32  # sequences that are written at once: they share each reading of the weights, but not their caches
+_WRITERS = 64  # sequences that are written at once: they share each reading of the weights, but not their caches
 
 
 def is_feed(data: str | Path) -> bool:
@@ -43,8 +43,9 @@ def read_samples(
         windows = read_windows(Text(folder), Path(data), length)
     common = {interface.MASK: np.ones((1, length)), interface.POSITIONS: np.arange(length)[None]}
     for name, slot in inputs.items():
-        if name.startswith(interface.PAST) and slot.shape:
-            common[name] = np.zeros((1, int(slot.shape[1]), 0, int(slot.shape[3])))
+        if name.startswith(interface.PAST):
+            sizes = enumerate(slot.shape or ())
+            common[name] = np.zeros([size if isinstance(size, int) else 0 if axis else 1 for axis, size in sizes])
     feeds = (common | {interface.IDS: window[None]} for window in windows)
     return [{name: feed[name].astype(slot.dtype) for name, slot in inputs.items()} for feed in feeds]
 

@@ -100,7 +100,8 @@ class Recording:
     def record(self, inputs: GivenInputs | None, tokens: int | None, progress: Progress) -> None:
         feed = None if inputs is None else checked_feed(self.original.proto.graph, inputs)
         self.source = "made-up" if feed is None else "given"
-        reference = self._open(progress)
+        # Where rounding is judged, an original that is fused itself need not take the slow way of its function bodies.
+        reference = self._open(progress, kernels=self.is_lossy)
         if feed is None:
             self.maker.settle(reference.accepts)
         failures = []

@@ -11,6 +11,7 @@ from moe_fuse.operators.storage import check_choices
 from moe_fuse.quantisation.formats import INTEGER_FORMATS
 
 Data = str | PathLike[str]  # a file, "self" or "none"
+_SHORT_BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,11 @@ class Plan:
     @property
     def rounds(self) -> bool:
         return self.weights in INTEGER_FORMATS or self.dense in INTEGER_FORMATS or self.compute != "fp32"
+
+    @property
+    def dense_block_size(self) -> int | None:
+        """Beside 8-bit experts the dense matrices make most of the error, though they are a tenth of the weights."""
+        return _SHORT_BLOCK if self.for_cpu and self.weights == self.dense == "int8" else None
 
     def __str__(self) -> str:
         calibration = f" --calibrate {self.calibrate}" if self.calibrate else ""

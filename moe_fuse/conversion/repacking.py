@@ -51,13 +51,13 @@ def repack(
         return {role: part for role, part in parts.items() if part is not None}
 
     def store(expert: int) -> None:
-        for role, part in pack(expert).items():
+        for role, part in (pack(expert) if expert else first).items():
             writer.fill(tensors[role], expert, part)
 
     types = {"x": product.dtype, "offsets": _INT32, "order": _INT32, "mix": FLOAT32}
     inputs = {role: (name, types[role]) for role, name in product.inputs.items() if role in types}
-    tensors = {}
-    for role, part in pack(0).items():
+    first, tensors = pack(0), {}
+    for role, part in first.items():
         tensors[role] = writer.reserve(builder.name(role), part.dtype, (product.experts, *part.shape))
         inputs[role] = tensors[role].name, part.dtype
     with ThreadPoolExecutor(_PACKERS) as pool:

@@ -12,7 +12,7 @@ from moe_fuse.calibration import Calibration
 from moe_fuse.checking import tolerances
 from moe_fuse.checking.sessions import Feed
 from moe_fuse.choices import Target
-from moe_fuse.conversion import contrib, plain, repacking
+from moe_fuse.conversion import balancing, contrib, plain, repacking
 from moe_fuse.conversion.blocks import Block, FusedModel, Product, Rewrite, Unconvertible
 from moe_fuse.conversion.plan import Plan
 from moe_fuse.conversion.trial import Trial, tolerance
@@ -64,7 +64,7 @@ def rewrite(
     _splice(proto, rewrites)
     if to != "fused":
         unpack_dense(proto, writer)
-    elif packed := pack_dense(proto, writer, choices.dense, choices.compute, progress):
+    elif packed := pack_dense(proto, writer, choices.dense, choices.compute, progress, choices.dense_block_size):
         result["dense"] = packed
     notes = plain.inline_functions(proto) if to == "plain" else []
     _tidy_imports(proto)
@@ -123,6 +123,9 @@ def _convert(
         if to == "fused":
             rounds = not all(storage.keeps_codes for _, storage in layers)
             seen = calibration.observe(block.products) if calibration and rounds else None
+            if seen:
+                products, seen = balancing.balanced(model, layers, seen)
+                layers = [(product, storage) for product, (_, storage) in zip(products, layers, strict=True)]
             rewrites = [
                 repacking.repack(*layer, next(builders), writer, seen[at] if seen else None)
                 for at, layer in enumerate(layers)

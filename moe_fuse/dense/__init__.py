@@ -1,6 +1,7 @@
 """`--dense`: gives the matrices outside the experts the experts' storages and kernels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from onnx import ModelProto
@@ -33,9 +34,17 @@ def is_lossy(model: ModelProto) -> bool:
 
 
 def pack_dense(
-    model: ModelProto, writer: ModelWriter, dense: DenseChoice, compute: Compute = "fp32", progress: Progress = silent
+    model: ModelProto,
+    writer: ModelWriter,
+    dense: DenseChoice,
+    compute: Compute = "fp32",
+    progress: Progress = silent,
+    block_size: int | None = None,
 ) -> DenseReport | None:
-    """Edits `model`, whose tensors `writer` can read. `compute` applies if it suits the storage."""
+    """Edits `model`, whose tensors `writer` can read. `compute` applies if it suits the storage.
+
+    `block_size` replaces the format's own.
+    """
     if dense == "keep":
         return None
     require_bfloat16_support(opset_of(model), dense)
@@ -50,6 +59,8 @@ def pack_dense(
         values = uses[0].values()
         slabs = [values[start : start + _SLAB] for start in range(0, len(values), _SLAB)]
         storage = choose_storage(GroupedMatmul(*uses[0].shape[::-1]), slabs, dense, compute, False, bfloat16)
+        if block_size:
+            storage = replace(storage, op=replace(storage.op, block_size=block_size))
         stored = _store(model, writer, builder, storage, slabs)
         for use in uses:
             _call(builder, use, storage.op, stored)

@@ -125,7 +125,9 @@ def test_bad_calibration_text_writes_nothing(exported, tmp_path, content, reason
 
 def test_calibration_text_reaches_every_block(exported, tmp_path):
     (tmp_path / "text").write_text(" ".join(f"w{token}" for token in IDS), "utf-8-sig")
-    report = moe_fuse.convert(exported("mixtral")[1], tmp_path / "out", weights="int4", calibrate=tmp_path / "text")
+    report = moe_fuse.convert(
+        exported("mixtral")[1], tmp_path / "out", for_="cpu", weights="int4", calibrate=tmp_path / "text"
+    )
     assert [sum(block["calibration_tokens"]) for block in report["blocks"]] == [2 * 512, 2 * 512]
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import moe_fuse
+from moe_fuse.calibration.statistics import Sample, Statistics
 from moe_fuse.quantisation.compensation import quantise_for
 from moe_fuse.quantisation.rounding import quantise
 
@@ -34,6 +35,48 @@ def test_compensation_helps_on_inputs_that_it_has_not_seen(bits, block_size):
     ours, plain = (np.linalg.norm(unseen @ (each.values() - matrix).T) for each in rounded)
     assert ours < 0.5 * plain
     assert not rounded[0].values()[3].any()
+
+
+@pytest.mark.parametrize("rounding", [quantise, lambda matrix, *rest: quantise_for(matrix, np.eye(256), *rest)])
+def test_rounding_does_not_shrink_a_matrix(rounding):
+    matrix = np.random.default_rng(0).standard_normal((128, 256), np.float32)
+    assert np.vdot(rounding(matrix, 4, 32).values(), matrix) / np.vdot(matrix, matrix) == pytest.approx(1, abs=2e-3)
+
+
+def statistics(x, is_shared):
+    """The first of two experts gets every token."""
+    return Statistics([Sample(x, np.arange(len(x)), np.ones(len(x)), np.array([0, len(x), len(x)]), is_shared)])
+
+
+def error_on(x, matrix, covariance=None):
+    rounded = quantise(matrix, 4, 32) if covariance is None else quantise_for(matrix, covariance, 4, 32)
+    return np.linalg.norm(x @ (rounded.values() - matrix).T)
+
+
+def test_an_expert_without_tokens_leans_on_its_layer():
+    matrix, unseen = np.random.default_rng(0).standard_normal((32, 96), np.float32), correlated(2, 200, 96)
+    seen = statistics(correlated(1, 1000, 96), is_shared=True)
+    assert seen.tokens == [1000, 0]
+    own, layer = (error_on(unseen, matrix, seen.covariance(expert)) for expert in range(2))
+    assert own < layer < 0.7 * error_on(unseen, matrix)
+
+
+def test_a_huge_neuron_is_served_and_does_not_hide_the_others():
+    """As a language model's first token has."""
+    matrix, x = np.random.default_rng(0).standard_normal((32, 96), np.float32), correlated(1, 1200, 96)
+    x[::100, 7] = 2000
+    covariance = statistics(x[:1000], is_shared=False).covariance(0)
+    for unseen in (x[1000::100], x[1001:1100]):
+        assert error_on(unseen, matrix, covariance) < 0.8 * error_on(unseen, matrix)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("size", [0, 1e-30, 1, 1e30])
+def test_degenerate_inputs_still_give_a_close_matrix(size, is_shared):
+    matrix = np.random.default_rng(0).standard_normal((8, 70), np.float32)
+    x = np.zeros((500, 70), np.float32)
+    x[:, :20] = size
+    assert error_on(np.eye(70), matrix, statistics(x, is_shared).covariance(0)) < 0.2 * np.linalg.norm(matrix)
 
 
 @pytest.fixture(scope="module")
