@@ -119,8 +119,8 @@ def _mamba(
     by_token = [time, x[..., None] * time, B.unsqueeze(-2), C[..., None]]
     outputs, state = _scan("StateSpace", [state, rates], by_token, like=by_token[1])
     cache.update_recurrent_state(state, module.layer_idx)
-    outputs = outputs.squeeze(-1) + module.D * x
-    return outputs.transpose(1, 2) * silu(gate)
+    mixed: Tensor = outputs.squeeze(-1) + module.D * x
+    return mixed.transpose(1, 2) * silu(gate)
 
 
 def _for_each_head(groups: Tensor, heads: int) -> Tensor:

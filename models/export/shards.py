@@ -96,8 +96,9 @@ def _even_block(size: int, count: int) -> int:
 def _scaled(codes: Lazy, scales: Lazy, blocks: list[int], dtype: torch.dtype) -> Lazy:
     if scales.dtype == np.uint8:
         scales = mapped(_as_powers, _E8M0, scales)
-    stacks = (part.reshape((math.prod(part.shape[:-2]), *part.shape[-2:])) for part in (codes, cast(scales, FLOAT32)))
-    return cast(scaled_floats(*stacks, tile=(blocks[0], blocks[1])).reshape(codes.shape), numpy_dtype(dtype))
+    stack, grid = (part.reshape((math.prod(part.shape[:-2]), *part.shape[-2:])) for part in (codes, scales))
+    values = scaled_floats(stack, cast(grid, FLOAT32), tile=(blocks[0], blocks[1]))
+    return cast(values.reshape(codes.shape), numpy_dtype(dtype))
 
 
 def _unpacked(packed: torch.Tensor) -> Lazy:
