@@ -37,8 +37,8 @@ from moe_fuse.models.export.checkpoint import (
 from moe_fuse.models.export.options import MANIFEST, MODEL, UNFUSED, ExportDType, StaticShape
 from moe_fuse.models.export.probes import Probe, Tapped, Token, record_probes
 from moe_fuse.models.export.recipe import trace_outline
-from moe_fuse.models.export.rehearsal import Untraceable
 from moe_fuse.models.export.source import streamed_model
+from moe_fuse.models.export.state import Untraceable
 from moe_fuse.models.export.weights import attach_weights
 from moe_fuse.report import Progress, Report, silent
 

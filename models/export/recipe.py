@@ -30,9 +30,10 @@ from moe_fuse.models.export.deferred import numpy_dtype
 from moe_fuse.models.export.layers import weights_of
 from moe_fuse.models.export.options import StaticShape
 from moe_fuse.models.export.recurrences import spell_recurrences
-from moe_fuse.models.export.rehearsal import TOKEN_AXES, Axes, Rehearsal, Untraceable, rehearse
+from moe_fuse.models.export.rehearsal import TOKEN_AXES, Axes, Rehearsal, rehearse
 from moe_fuse.models.export.respelling import respelled, unsqueeze_as_real
 from moe_fuse.models.export.stamping import marked_layers, stamp_layers
+from moe_fuse.models.export.state import Untraceable
 from moe_fuse.models.export.state import static_cache as static_cache
 from moe_fuse.models.export.weights import attach_weights
 
@@ -158,7 +159,7 @@ def _require_all_sizes(program: ExportedProgram, rehearsal: Rehearsal, context: 
         for guard in guards:
             if guard.xreplace(known) == False:  # noqa: E712 (SymPy's answer may also be a formula)
                 condition = _renamed(str(guard), {str(symbol): name for symbol, name in meanings.items()})
-                raise Untraceable(f"its Python code branches on sizes, and a trace holds only while {condition}")
+                raise Untraceable(f"the trace depends on sizes, and holds only while {condition}")
 
 
 def _name_axes(graph: ir.Graph, axes: Axes) -> None:

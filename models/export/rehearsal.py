@@ -13,7 +13,7 @@ from transformers.exporters.utils import get_leaf_tensors
 from moe_fuse.generating import interface
 from moe_fuse.models.export.layers import Repeat, find_repeats
 from moe_fuse.models.export.options import StaticShape
-from moe_fuse.models.export.state import dynamic_cache, static_cache
+from moe_fuse.models.export.state import Untraceable, dynamic_cache, static_cache
 
 TOKEN_AXES = {
     interface.IDS: {0: "batch", 1: "tokens"},
@@ -22,10 +22,6 @@ TOKEN_AXES = {
 }
 
 Axes = dict[str, dict[int, str]]  # for each input, the names of the axes that vary
-
-
-class Untraceable(Exception):
-    """The message says what it is about the model."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,10 @@ _WITHOUT_WINDOW: dict[type, Any] = {
 }
 
 
+class Untraceable(Exception):
+    """The message says what it is about the model."""
+
+
 def dynamic_cache(config: PreTrainedConfig) -> Cache:
     return _without_windows(DynamicCache(config=config))
 
@@ -32,4 +36,6 @@ def _without_windows(cache: Cache, **options: int) -> Cache:
         if replacement := _WITHOUT_WINDOW.get(type(layer)):
             states = {"number_of_states": layer.number_of_states} if hasattr(layer, "number_of_states") else {}
             cache.layers[number] = replacement(**options, **states)
+        elif isinstance(layer, tuple(_WITHOUT_WINDOW)):
+            raise Untraceable("it has a sliding-window cache of its own, whose count of positions a trace would freeze")
     return cache

@@ -58,7 +58,7 @@ CHANGES = {
     "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
     "mistral4": {"head_dim": 16},
     "mistral_large4": {"kv_source_layers": None},
-    "qwen4_exp": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
+    "qwen4_exp": {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
     | {"indexer_compress_ratio": 2},
     "step3p7": {"sliding_window": 6},
     "zaya": {"num_experts_per_tok": 1},

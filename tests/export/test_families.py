@@ -16,10 +16,14 @@ REFUSED = {
     "dbrx": "branches on the values of tensors",
     "diffusion_gemma": "a token at a time",
     "doge": "fixes its batch",
+    "inkling2": "holds only while tokens < 4",
+    "inkling2_loop": "holds only while tokens < 4",
+    "kolibri1_1": r"holds only while tokens \+ past <= ",
     "minimax": "cache of its own",
     "nllb-moe": "has an encoder",
     "openai_privacy_filter": "no class that predicts the next token",
     "switch_transformers": "has an encoder",
+    "unlimited_ocr": "sliding-window cache of its own",
     "vitpose_backbone": "no class that predicts the next token",
 }
 

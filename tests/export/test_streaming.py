@@ -15,8 +15,9 @@ from moe_fuse.models.export.checkpoint import load_model, outline_model
 from moe_fuse.models.export.deferred import Deferred
 from moe_fuse.models.export.options import StaticShape
 from moe_fuse.models.export.pipeline import export
-from moe_fuse.models.export.rehearsal import Untraceable, rehearse
+from moe_fuse.models.export.rehearsal import rehearse
 from moe_fuse.models.export.respelling import respelled
+from moe_fuse.models.export.state import Untraceable
 from tests.export.checkpoints import save_checkpoint
 from tests.export.test_command import set_quantisation
 
