@@ -62,7 +62,7 @@ def write_checkpoint(folder: Path, layers: int) -> None:
 
 
 def _gigabytes(folder: Path) -> float:
-    return sum(file.stat().st_size for file in folder.iterdir() if file.is_file()) / 1e9
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e9
 
 
 @app.command()
@@ -74,12 +74,16 @@ def granite() -> None:
 
 @app.command()
 def large(layers: int = 12) -> None:
-    """A random checkpoint of 2.5 GB a layer. It needs 4 GB of disk for each."""
-    with scratch() as checkpoint, scratch() as folder:
-        write_checkpoint(checkpoint, layers)
-        print(f"checkpoint: {_gigabytes(checkpoint):.1f} GB", flush=True)
-        measure("moe-fuse export", "-m", "moe_fuse", "export", checkpoint, "-o", folder, "--dense", "auto")
-        print(f"export: {_gigabytes(folder):.1f} GB, and it agrees with PyTorch")
+    """A random checkpoint of 2.5 GB a layer, exported and then cut for two NPUs. A layer needs 4 GB of disk."""
+    with scratch() as folder, scratch() as stages:
+        with scratch() as checkpoint:
+            write_checkpoint(checkpoint, layers)
+            print(f"checkpoint: {_gigabytes(checkpoint):.1f} GB", flush=True)
+            measure("moe-fuse export", "-m", "moe_fuse", "export", checkpoint, "-o", folder, "--dense", "auto")
+        print(f"export: {_gigabytes(folder):.1f} GB, and it agrees with PyTorch", flush=True)
+        cut = ("--soc", "Ascend910B3", "--dtype", "bf16", "--devices", "2", "--emit-only")
+        measure("moe-fuse ascend", "-m", "moe_fuse", "ascend", folder, "-o", stages, *cut)
+        print("stages:", ", ".join(f"{_gigabytes(stage):.1f} GB" for stage in sorted(stages.glob("stage*"))))
 
 
 if __name__ == "__main__":
