@@ -1,7 +1,7 @@
 """Runs the written model on a stock onnxruntime: beside the fused model, and for the self-test's answers."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypedDict
@@ -95,16 +95,16 @@ class Written:
             "try another --dtype, or float32"
         )
 
-    def examples(self, shapes: Shapes) -> list[answers.Example]:
-        """At shapes that the .om accepts: of a list, its smallest entries."""
+    def examples(self, shapes: Shapes) -> Iterator[answers.Example]:
+        """At shapes that the .om accepts: of a list, its smallest entries. One at a time, since each holds a cache."""
         entries = sorted(range(len(shapes.listed)), key=lambda entry: sum(shapes.listed[entry]))
-        found = []
-        for entry in entries[:_LISTED_EXAMPLES] or [0]:
-            made = examples.feed_within(self._fused.proto, shapes, _EXAMPLE_TOKENS, entry)
-            feed = {name: answers.compressible(values) for name, values in made.items()}
-            results = dict(zip(self._outputs, self._run(feed), strict=False))
-            found.append(answers.Example(feed, results, self._tolerance, self._tolerance != tolerances.FLOAT32))
-        return found
+        return (self._example(shapes, entry) for entry in entries[:_LISTED_EXAMPLES] or [0])
+
+    def _example(self, shapes: Shapes, entry: int) -> answers.Example:
+        feed = examples.feed_within(self._fused.proto, shapes, _EXAMPLE_TOKENS, entry)
+        feed = {name: answers.compressible(values) for name, values in feed.items()}
+        results = dict(zip(self._outputs, self._run(feed), strict=False))
+        return answers.Example(feed, results, self._tolerance, self._tolerance != tolerances.FLOAT32)
 
 
 def _expert_choices(fused: onnx.ModelProto, lowered: onnx.ModelProto) -> list[str]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -174,7 +174,7 @@ def _fused(source: ModelFile, path: Path, weights: ChipWeights | None, progress:
 
 def _check(
     written: Written, shapes: Shapes, notes: list[str], progress: Progress
-) -> tuple[Agreement | None, list[answers.Example]]:
+) -> tuple[Agreement | None, Iterable[answers.Example]]:
     progress("Checking the lowered model", 0, 0)
     try:
         agreement = written.check()
@@ -183,11 +183,14 @@ def _check(
     except MoeFuseError as error:
         notes.append(f"There is no reference to check against: {error}")
         return None, []
+    return agreement, _examples(written, shapes, notes)
+
+
+def _examples(written: Written, shapes: Shapes, notes: list[str]) -> Iterator[answers.Example]:
     try:
-        return agreement, written.examples(shapes)
+        yield from written.examples(shapes)
     except CheckError as error:
         notes.append(f"The self-test has no answers for the whole model: at the chosen shapes, {error}")
-        return agreement, []
 
 
 def _faster_options(fused: ModelFile, draft: Draft, dtype: ChipType | None, shapes: Shapes) -> dict[str, list[str]]:

@@ -70,6 +70,7 @@ def run(model: onnx.ModelProto, inputs: Sequence[Any], data_folder: Path | None 
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the session lives for one run
+    options.enable_cpu_mem_arena = False  # each result would keep the whole arena alive
     if data_folder:
         locate_data(options, model, data_folder)
     feeds = {value.name: _widen(array) for value, array in zip(model.graph.input, inputs, strict=True)}

@@ -1,8 +1,10 @@
 """Writes the self-test's data: inputs, onnxruntime's answers, and the tiny models that narrow a fault."""
 
+import itertools
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,15 +45,12 @@ def compressible(values: Array) -> Array:
 
 
 def write(
-    folder: Path, examples: Sequence[Example], parts: Sequence[Part], untested: Sequence[str], atc_flags: Sequence[str]
+    folder: Path, examples: Iterable[Example], parts: Sequence[Part], untested: Sequence[str], atc_flags: Sequence[str]
 ) -> None:
     """`atc_flags` are those that every tiny model is converted with."""
     data = folder / DATA
     data.mkdir()
-    whole = []
-    for number, example in enumerate(examples):
-        name, values = next(iter(example.feeds.items()))
-        whole.append(_case(data, f"model{number}", f"the model, with {name} of shape {list(values.shape)}", example))
+    whole = list(map(partial(_model_case, data), itertools.count(), examples))  # a loop would hold two at once
     cases, skipped = [], list(untested)
     for number, part in enumerate(parts):
         try:
@@ -75,6 +74,11 @@ def solved(part: Part) -> tuple[onnx.ModelProto, Example]:
     computed = [part.dtypes[0], *(facts.dtype_of(types, name) for name in answers)]
     tolerance = max(_ONE_NODE.get(dtype, tolerances.FLOAT32) for dtype in computed if dtype is not None)
     return for_atc(model), Example(feeds, answers, tolerance, by_median=False)
+
+
+def _model_case(data: Path, number: int, example: Example) -> dict[str, Any]:
+    name, values = next(iter(example.feeds.items()))
+    return _case(data, f"model{number}", f"the model, with {name} of shape {list(values.shape)}", example)
 
 
 def _part_case(data: Path, file: str, part: Part) -> dict[str, Any]:
