@@ -41,6 +41,7 @@ class Case(NamedTuple):
     zero_point_bits: int = 0
     biases: bool = False
     kept_router: bool = False  # adds MoEDispatch, and scales the rows on the way in
+    expert_scale: bool = False
 
 
 SWIGLU = {"activation": "silu", "gated": 1}
@@ -98,6 +99,8 @@ class Block:
         self.values[inputs["logits"]] = self.values["x"][:, :EXPERTS]
         if self.case.biases:
             inputs["selection_bias"] = self.constant(self.draw(EXPERTS) / 4)
+        if self.case.expert_scale:
+            inputs["expert_scale"] = self.constant(1 + self.draw(EXPERTS) / 4)
         choice = reference.route(op, **self.read(inputs))
         answers = reference.dispatch(choice[1], EXPERTS)
         mix, ids, *plan = self.call(op, [*choice, *answers], **inputs)
@@ -173,6 +176,8 @@ if __name__ == "__main__":
         "block": Block(CASES["panels_int4_zero_points"]._replace(biases=True, kept_router=True)).save,
         "dense": Block(CASES["panels_int8"]).save_dense,
         "attention": Block(CASES["plain_fp32"]).save_attention,
+        "fp8": Block(Case("fp8", {}, SWIGLU, expert_scale=True)).save,
+        "mxfp4": Block(Case("mxfp4", {}, SWIGLU)).save,
     }
     for name, write in writers.items():
         path = FOLDER.with_name(f"format{VERSION}") / f"{name}.onnx"

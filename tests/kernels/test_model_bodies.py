@@ -8,6 +8,7 @@ from moe_fuse import runtime
 from moe_fuse.operators import bodies
 from moe_fuse.operators.builder import Builder
 from tests.kernels import model_cases
+from tests.kernels.chain_cases import Chain
 from tests.kernels.sessions import model_of, run_case
 
 
@@ -24,7 +25,8 @@ def open_body(case):
 
 def test_bodies_agree_with_the_reference():
     for case in model_cases.random_cases(np.random.default_rng(3), repeats=2):
-        case.verify(run_case(case, open_body(case)))
+        if case.kind is not Chain:  # it is never in a model.onnx, and has no body
+            case.verify(run_case(case, open_body(case)))
 
 
 @pytest.mark.parametrize("kernels", [True, False])

@@ -99,7 +99,10 @@ def test_a_stopped_run_loses_nothing_and_a_rerun_succeeds(large_source, tmp_path
     source_before, earlier = contents(large_source.parent), contents(output.parent)
 
     command = [sys.executable, "-m", "moe_fuse", large_source, "-o", output]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A shell's background job ignores SIGINT, and so would its children.
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as process:
         partial = output.with_name(".fused.onnx.data.partial")
         while process.poll() is None and not (partial.exists() and partial.stat().st_size):
             time.sleep(0.001)
