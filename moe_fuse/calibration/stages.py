@@ -53,13 +53,20 @@ class Stages:
         whole, sample = self._source.proto, self._samples[0]
         ordered = [node for node in whole.graph.node if tuple(node.output) in nodes]
         read = {name for node in ordered for name in walk.reads(node)}
+        inner = {name for node in ordered for name in node.output} - set(outputs)
+        # Ranks and declared shapes go along, since onnxruntime cannot run a Scan without them.
         graph = helper.make_graph(
             ordered,
             "stage",
-            [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(sample[n].dtype), None) for n in fed],
+            [_of_any_size(name, sample[name]) for name in fed],
             [onnx.ValueInfoProto(name=name) for name in outputs],
             [tensor for tensor in whole.graph.initializer if tensor.name in read],
+            value_info=[value for value in whole.graph.value_info if value.name in inner],
         )
         stage = helper.make_model(graph, opset_imports=whole.opset_import, ir_version=whole.ir_version)
         stage.functions.extend(walk.called_functions(whole, graph))
         return OnnxRuntime(dataclasses.replace(self._source, proto=stage), kernels=True)
+
+
+def _of_any_size(name: str, like: Array) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(like.dtype), [None] * like.ndim)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import moe_fuse
+from moe_fuse.calibration import samples
 from moe_fuse.models import generation
 from moe_fuse.models.export.options import StaticShape
 from moe_fuse.models.export.pipeline import export
@@ -61,6 +62,13 @@ def test_a_hybrid_carries_its_state(hybrid, tmp_path):
         assert_pytorchs_logits(ours, model, start=20)
         assert ours._decoder.rewind(IDS[:50].tolist()) == 0
         assert_pytorchs_logits(ours, model)
+
+
+def test_a_hybrid_is_calibrated_through_its_recurrences(hybrid, tmp_path):
+    model, folder = hybrid
+    blocks = moe_fuse.convert(folder, tmp_path, for_="cpu", weights="int4")["blocks"]
+    tokens = samples.WINDOWS * samples.WINDOW * model.config.get_text_config().num_experts_per_tok
+    assert [sum(block["calibration_tokens"]) for block in blocks] == [tokens] * 3
 
 
 def test_padding_cannot_enter_a_static_hybrid(hybrid, tmp_path):
