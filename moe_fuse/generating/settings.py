@@ -10,12 +10,15 @@ from moe_fuse.generating.sampling import Sampling
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if the file is absent. A setting of null counts as absent too."""
+    """Empty if the file is absent. A setting of null counts as absent too, at any depth."""
     try:
-        settings = json.loads(path.read_bytes()) if path.exists() else {}
-        return {name: value for name, value in settings.items() if value is not None}
+        return _without_nulls(json.loads(path.read_bytes(), object_hook=_without_nulls)) if path.exists() else {}
     except (AttributeError, OSError, ValueError) as error:
         raise MoeFuseError(f"cannot read {path}: {error}; export the checkpoint again") from error
+
+
+def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 class Settings:

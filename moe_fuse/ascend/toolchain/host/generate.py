@@ -22,9 +22,11 @@ FOLDER = Path(__file__).absolute().parent
 
 def stop_tokens() -> list[int]:
     for name in ("generation_config.json", "config.json"):
-        ids = json.loads((FOLDER / name).read_bytes()).get("eos_token_id") if (FOLDER / name).is_file() else None
-        if ids is not None:
-            return ids if isinstance(ids, list) else [ids]
+        settings = json.loads((FOLDER / name).read_bytes()) if (FOLDER / name).is_file() else {}
+        for section in (settings.get("text_config") or {}, settings):
+            ids = section.get("eos_token_id")
+            if ids is not None:
+                return ids if isinstance(ids, list) else [ids]
     return []
 
 
