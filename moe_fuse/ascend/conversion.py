@@ -79,6 +79,9 @@ def emit(
         require_choice("weights", weights, ChipWeights)
     source = open_model(model)
     generates = not (input_shape or dynamic_dims) and language.is_language_model(Path(model), source)
+    obstacle = language.why_not_generating(Path(model), source)
+    if context is not None and obstacle:
+        raise MoeFuseError(f"--context is for generating, which {model} cannot do on an NPU: {obstacle}")
     if context is not None and not generates:
         raise MoeFuseError("--context is for a folder that `moe-fuse export` wrote with its defaults, and no shapes")
     shapes = choose_shapes(facts.fed_inputs(source.proto.graph), input_shape, dynamic_dims)
@@ -96,8 +99,8 @@ def emit(
             language.write_runner(Path(model), staged.path)
         progress("Lowering", 0, 0)
         draft = lower(fused, dtype, allowed_operators, kernels, soc=soc, fused_layers=fused_layers)
-        if not (generates or input_shape or dynamic_dims):
-            draft.notes += language.why_not_generating(Path(model))
+        if obstacle and not (input_shape or dynamic_dims):
+            draft.notes.append(f"This .om will not generate: {obstacle}.")
         if free := left_free(shapes, input_shape):
             more = f" and {len(free) - 1} more" if free[1:] else ""
             draft.notes.append(f"Input {free[0]!r}{more} may still take any size; --input-shape can fix that too.")

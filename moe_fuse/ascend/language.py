@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from moe_fuse.arrays import BFLOAT16, FLOAT16
-from moe_fuse.ascend.lowering.decoding import Decoding, has_growing_cache, with_fixed_cache
+from moe_fuse.ascend.lowering.decoding import Decoding, cache_obstacle, has_growing_cache, with_fixed_cache
 from moe_fuse.ascend.toolchain import folder
 from moe_fuse.ascend.toolchain.shapes import Shapes, choose_shapes
 from moe_fuse.checking import tolerances
@@ -31,10 +31,9 @@ def is_language_model(given: Path, source: ModelFile) -> bool:
     return (given / interface.MANIFEST).is_file() and has_growing_cache(source.proto)
 
 
-def why_not_generating(given: Path) -> list[str]:
-    """A note for an exported folder that `is_language_model` turned down."""
-    note = "This .om will not generate: that needs a cache that grows, as `moe-fuse export` writes with its defaults."
-    return [note] * (given / interface.MANIFEST).is_file()
+def why_not_generating(given: Path, source: ModelFile) -> str | None:
+    """For an exported folder that `is_language_model` turned down."""
+    return cache_obstacle(source.proto) if (given / interface.MANIFEST).is_file() else None
 
 
 def prepare(

@@ -11,8 +11,10 @@ import tokenizers
 
 import moe_fuse
 from moe_fuse.ascend import conversion, generation
+from moe_fuse.ascend.toolchain.host import generate as runner
 from moe_fuse.ascend.toolchain.preflight import PreflightError
 from moe_fuse.errors import CheckError
+from moe_fuse.generating.settings import Settings
 from moe_fuse.graph import edit, names
 from tests.ascend.helpers import SOC, normal, parse, run_stock, worst_token_error
 
@@ -138,3 +140,27 @@ def test_a_recurrence_is_refused_by_node(fused_block, tmp_path):
 def test_a_model_that_counts_positions_by_its_cache_is_refused(fused_block, tmp_path):
     with pytest.raises(CheckError, match="cache of fixed size"):
         conversion.emit(save_export(tmp_path / "export", fused_block, "rows"), tmp_path / "out", soc=SOC)
+
+
+def test_a_cache_that_cannot_be_fixed_is_named(fused_block, tmp_path):
+    text = HYBRID.replace("float[B,1,32] past2", "float[B,G,32] past2")
+    export = save_export(tmp_path / "export", fused_block, text=text)
+    with pytest.raises(moe_fuse.MoeFuseError, match=r"'input.cache.layers.2.conv_states.0' grows"):
+        conversion.emit(export, tmp_path / "out", soc=SOC, context=32)
+    notes = conversion.emit(export, tmp_path / "out", soc=SOC, checked=False).notes
+    assert any("will not generate: 'input.cache.layers.2.conv_states.0' grows" in note for note in notes)
+
+
+@pytest.mark.parametrize(
+    ("config", "stops"),
+    [
+        ({"text_config": {"eos_token_id": None}}, []),
+        ({"text_config": {"eos_token_id": None}, "eos_token_id": 0}, [0]),
+        ({"text_config": {"eos_token_id": [4, 5]}, "eos_token_id": None}, [4, 5]),
+    ],
+)
+def test_both_runners_find_a_multimodal_checkpoints_stop_tokens(tmp_path, monkeypatch, config, stops):
+    (tmp_path / "export.json").write_text("{}")
+    (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": WORDS}))
+    monkeypatch.setattr(runner, "FOLDER", tmp_path)
+    assert Settings(tmp_path).stop_tokens == runner.stop_tokens() == stops

@@ -33,17 +33,25 @@ class Decoding:
 
 
 def has_growing_cache(model: onnx.ModelProto) -> bool:
-    """Whether this is a graph as `moe-fuse export` writes it by default."""
+    """Whether `with_fixed_cache` takes the model."""
+    return cache_obstacle(model) is None
+
+
+def cache_obstacle(model: onnx.ModelProto) -> str | None:
     types = {value.name: value.type for value in facts.fed_inputs(model.graph)}
-    pasts = [name for name in types if name.startswith(interface.PAST)]
-    shapes = [facts.shape_of(types, name) or [] for name in pasts]
-    return (
-        any(map(_grows, shapes))
-        and types.keys() - pasts == {interface.IDS, interface.MASK, interface.POSITIONS}
-        and {interface.LOGITS, *map(interface.present_of, pasts)} <= {value.name for value in model.graph.output}
-        and all(_grows(shape) or None not in shape[1:] for shape in shapes)
-        and not any(operator_of(node) is CachedAttention for node in walk.nodes(model.graph))
-    )
+    shapes = {name: facts.shape_of(types, name) or [] for name in types if name.startswith(interface.PAST)}
+    results = {interface.LOGITS, *map(interface.present_of, shapes)}
+    if any(operator_of(node) is CachedAttention for node in walk.nodes(model.graph)):
+        return "its attention is for the CPU; export without --for cpu"
+    if not any(map(_grows, shapes.values())):
+        return "it has no cache that grows; export without --context"
+    if types.keys() - shapes.keys() != {interface.IDS, interface.MASK, interface.POSITIONS}:
+        return f"beside the cache, its inputs are not {interface.IDS}, {interface.MASK} and {interface.POSITIONS}"
+    if missing := results - {value.name for value in model.graph.output}:
+        return f"it has no output {min(missing)!r}"
+    if others := [name for name, shape in shapes.items() if not _grows(shape) and None in shape[1:]]:
+        return f"{others[0]!r} grows, and only keys and values can be given a fixed size"
+    return None
 
 
 def _grows(shape: list[int | None]) -> bool:
