@@ -68,10 +68,14 @@ def read_layer(value: Term) -> Layer | None:
     return None
 
 
-def before_jumps(result: Term) -> set[Term]:
-    """What is compared, rounded to an integer or the like, before another product has mixed it."""
+def before_jumps(result: Term, is_handed_on: bool = False) -> set[Term]:
+    """What is compared, rounded to an integer or the like, before another product has mixed it.
+
+    A result that `is_handed_on` for each choice goes to nodes that were not read, and they may do so too.
+    """
     steps = subterms(result)
     pending = [arg for t in steps if t.op not in _CONTINUOUS or t.dtype.kind in "biu" for arg in t.args if arg.indices]
+    pending += [result] * is_handed_on
     found: set[Term] = set()
     while pending:
         if (value := pending.pop()) not in found and value.op != "product":

@@ -24,7 +24,7 @@ class PerChoice:
         self._count = len(mixture.ids)
         self._done: dict[Slots, Operand] = {}
         self._readers = Counter(arg for part in subterms(mixture.rows[0]) for arg in part.args)
-        self._before_jumps = before_jumps(mixture.rows[0])
+        self._before_jumps = before_jumps(mixture.rows[0], is_handed_on=not mixture.is_summed)
         tables = [table[1] for index in mixture.ids if (table := algebra.function_of_id(index))]
         self.experts = max(int(table.max()) for table in tables) + 1
         self.plan = per_token.router_node or Fused(MoEDispatch(self.experts), {"ids": converted(self._ids(), INT32)})

@@ -294,6 +294,20 @@ def hidden_units_tested_for_zero():
 
 
 @case
+def running_sums_of_hidden_units_tested_for_zero():
+    """The same test, behind a node that mixes tokens, and so stays between two fused parts. Shown by large rows."""
+    net = Net()
+
+    def expert(rows, gate, up, down):
+        gated = net.MatMul(rows, gate)
+        hidden = net.Mul(net.Mul(gated, net.Sigmoid(gated)), net.MatMul(rows, up))
+        sums = net.CumSum(hidden, np.array(0))
+        return net.MatMul(net.Where(net.Equal(sums, 0.0), 1000.0, net.Tanh(sums)), down)
+
+    return net.case(net.gather(*net.route(), expert=expert), {"x": net.feed(6)["x"] * 40}, must_fuse=True)
+
+
+@case
 def legacy_contrib_shapes():
     """com.microsoft::MoE with its weights declared in the older order, [E,width,hidden]. Shown by any feed."""
     net = Net(hidden=32)
