@@ -69,6 +69,13 @@ def test_the_emulator_is_named_and_its_work_counted(pair):
     assert sum(core["multiply_adds"] for kernel in result["kernel_counts"] for core in kernel["cores"]) > 0
 
 
+def test_on_the_emulator_no_block_is_blamed_for_rounded_matrices_before_it(pair, tmp_path):
+    moe_fuse.convert(pair.fused, tmp_path / "dense.onnx", dense="int8")
+    result = moe_fuse.diff(pair.original, tmp_path / "dense.onnx", backend="ascend-sim", tokens=8)
+    assert result["passed"]
+    assert all(block["error"] < 1e-5 < 1e-4 < block["accumulated_error"] for block in measured(result))
+
+
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_a_conversion_to_16_bits_passes_and_a_changed_expert_still_fails(pair, tmp_path, dtype):
     options = {"backend": "ascend-sim", "dtype": dtype, "tokens": 32}
