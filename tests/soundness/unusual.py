@@ -280,31 +280,26 @@ def product_minus_its_mean_over_slots():
     return net.case(y, {"x": net.feed(50)["x"] * 1e6, "ids": np.full((50, 2), 3)})
 
 
-@case
-def hidden_units_tested_for_zero():
-    """A unit that is exactly zero becomes one. Shown by large rows, where onnxruntime's Sigmoid reaches zero."""
-    net = Net()
-
+def _tested_for_zero(net, step):
     def expert(rows, gate, up, down):
         gated = net.MatMul(rows, gate)
-        hidden = net.Mul(net.Mul(gated, net.Sigmoid(gated)), net.MatMul(rows, up))
+        hidden = step(net.Mul(net.Mul(gated, net.Sigmoid(gated)), net.MatMul(rows, up)))
         return net.MatMul(net.Where(net.Equal(hidden, 0.0), 1000.0, net.Tanh(hidden)), down)
 
     return net.case(net.gather(*net.route(), expert=expert), {"x": net.feed(6)["x"] * 40}, must_fuse=True)
 
 
 @case
+def hidden_units_tested_for_zero():
+    """A unit that is exactly zero becomes one. Shown by large rows, where onnxruntime's Sigmoid reaches zero."""
+    return _tested_for_zero(Net(), lambda hidden: hidden)
+
+
+@case
 def running_sums_of_hidden_units_tested_for_zero():
-    """The same test, behind a node that mixes tokens, and so stays between two fused parts. Shown by large rows."""
+    """The same test, behind a node that mixes tokens, and so stays between two fused parts."""
     net = Net()
-
-    def expert(rows, gate, up, down):
-        gated = net.MatMul(rows, gate)
-        hidden = net.Mul(net.Mul(gated, net.Sigmoid(gated)), net.MatMul(rows, up))
-        sums = net.CumSum(hidden, np.array(0))
-        return net.MatMul(net.Where(net.Equal(sums, 0.0), 1000.0, net.Tanh(sums)), down)
-
-    return net.case(net.gather(*net.route(), expert=expert), {"x": net.feed(6)["x"] * 40}, must_fuse=True)
+    return _tested_for_zero(net, lambda hidden: net.CumSum(hidden, np.array(0)))
 
 
 @case
