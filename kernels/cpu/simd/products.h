@@ -121,7 +121,11 @@ class EveryByte {
 #else
   MOE_FUSE_INLINE void Show(Int bytes, uint8_t bits) { least_ = Min(least_, BitCast<Bytes>(bytes) & bits); }
   MOE_FUSE_INLINE bool Holds() const {
+#if defined(MOE_FUSE_NATIVE_X86)
+    return !_mm256_movemask_epi8(BitCast<NativeInt>(least_ == 0));
+#else
     return !Reduce<int32_t>(BitCast<Int>(least_ == 0), [](auto a, auto b) { return a | b; });
+#endif
   }
 
  private:
