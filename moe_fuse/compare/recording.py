@@ -69,9 +69,11 @@ class Recording:
         plans = {tap.output: tap.ids for tap in find_taps(graph, graph, recorded_blocks(original.proto)).values()}
         for position, tap in self.taps.items():
             self.taps[position] = dataclasses.replace(tap, original_ids=plans.get(tap.output, tap.original_ids))
-        for position, tap in () if on_cpu else self.taps.items():
-            # A block is still given the original's input where it would be blamed for the rounded matrices before it.
-            self.taps[position] = dataclasses.replace(tap, entries=tap.entries * self.has_lossy_dense, gate=None)
+        if not on_cpu:
+            for position, tap in self.taps.items():
+                # Without the original's input, a block would be blamed for the rounded matrices before it.
+                entries = tap.entries if self.has_lossy_dense else ()
+                self.taps[position] = dataclasses.replace(tap, entries=entries, gate=None)
         given_ids = [tap.experts for tap in self.taps.values() if not (tap.router or tap.gate)]
         self.maker = InputMaker(original.proto, _hidden_size(fused.proto) if fused else 1, min(given_ids, default=2))
         self.last_positions = attention.last_positions(graph)

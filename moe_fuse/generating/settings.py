@@ -12,7 +12,8 @@ from moe_fuse.generating.sampling import Sampling
 def read_json(path: Path) -> dict[str, Any]:
     """Empty if the file is absent. A setting of null counts as absent too, at any depth."""
     try:
-        return _without_nulls(json.loads(path.read_bytes(), object_hook=_without_nulls)) if path.exists() else {}
+        settings = json.loads(path.read_bytes(), object_hook=_without_nulls) if path.exists() else {}
+        return dict(settings.items())  # fails for JSON that is no object
     except (AttributeError, OSError, ValueError) as error:
         raise MoeFuseError(f"cannot read {path}: {error}; export the checkpoint again") from error
 
